@@ -24,7 +24,7 @@ from parlab.dry.operations import Operations
 from parlab.dry.rank import DryRank, Order
 from parlab.dry.result import RankReport
 from parlab.layout import Layout
-from parlab.parallel._support.local_weights import LocalWeights
+from parlab.parallel._support.data.local_weights import LocalWeights
 from parlab.parallel._support.shard import set_shard_info, shard_info
 from parlab.parallel.memory import making
 from parlab.planner.step import HOST_BANDWIDTH

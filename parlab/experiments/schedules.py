@@ -16,9 +16,9 @@ from parlab._torch import tree_map_only
 from parlab.comm.recording import annotate
 from parlab.layout import Layout
 from parlab.parallel._support.calls import call
-from parlab.parallel._support.cut import Cut
 from parlab.parallel._support.nested import tensors_in
-from parlab.parallel._support.replica import copied
+from parlab.parallel._support.pipeline.cut import Cut
+from parlab.parallel._support.pipeline.replica import copied
 from parlab.parallel._support.shard import shard_info
 from parlab.parallel.pipeline import Pipeline, plan_cut
 from parlab.parallel.pipeline.stages import count_layers

@@ -19,10 +19,10 @@ from torch import Tensor, nn
 
 from parlab.comm.compat import all_gather_into, reduce_scatter_into
 from parlab.comm.recording.annotate import label
-from parlab.parallel._support.buffers import allocate, buffers_for, release
-from parlab.parallel._support.gradients import GradientPacker
-from parlab.parallel._support.grouping import DataGroups
-from parlab.parallel._support.sharded_weight import ShardedWeight
+from parlab.parallel._support.data.buffers import allocate, buffers_for, release
+from parlab.parallel._support.data.gradients import GradientPacker
+from parlab.parallel._support.data.grouping import DataGroups
+from parlab.parallel._support.data.sharded_weight import ShardedWeight
 from parlab.parallel.precision import Exact, Fp8
 
 

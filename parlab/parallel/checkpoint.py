@@ -34,8 +34,8 @@ from torch.optim import Optimizer
 
 from parlab._files import BadFile, check_version, parse_json, write_atomically
 from parlab.parallel._support import optimizer_state
+from parlab.parallel._support.data.runner import Runner
 from parlab.parallel._support.optimizer_state import Entry, Found, Record
-from parlab.parallel._support.runner import Runner
 from parlab.parallel._support.shard import ShardInfo, shard_info
 from parlab.parallel._support.together import failing_together
 from parlab.parallel._support.weights import Piece, first_holders

@@ -15,8 +15,8 @@ from torch.distributed import ProcessGroup
 
 from parlab._checks import check_positive
 from parlab.comm.recording.annotate import label
-from parlab.parallel._support.grouping import DataGroups, by_size
-from parlab.parallel._support.runner import Runner
+from parlab.parallel._support.data.grouping import DataGroups, by_size
+from parlab.parallel._support.data.runner import Runner
 from parlab.parallel._support.shard import shard_info
 from parlab.parallel.bucket import Bucket
 

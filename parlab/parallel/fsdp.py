@@ -24,10 +24,10 @@ from torch.distributed import ProcessGroup
 from parlab import _torch
 from parlab._checks import check_whole
 from parlab.comm.compat import all_gather_into, reduce_scatter_into
-from parlab.parallel._support.backward_order import BackwardOrder, ForwardCall
-from parlab.parallel._support.grouping import by_kind
-from parlab.parallel._support.references import ModuleReferences
-from parlab.parallel._support.runner import Runner
+from parlab.parallel._support.data.backward_order import BackwardOrder, ForwardCall
+from parlab.parallel._support.data.grouping import by_kind
+from parlab.parallel._support.data.references import ModuleReferences
+from parlab.parallel._support.data.runner import Runner
 from parlab.parallel.bucket import ShardedBucket
 from parlab.parallel.wrap import choose_units
 from parlab.parallel.zero import my_shard, padded

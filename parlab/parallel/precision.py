@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from parlab.parallel._support.sharded_weight import ShardedWeight
+from parlab.parallel._support.data.sharded_weight import ShardedWeight
 
 FP8 = torch.float8_e4m3fn
 SCALE_BYTES = 4

@@ -22,7 +22,7 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from parlab.comm.compat import all_gather_into, reduce_scatter_into
-from parlab.parallel._support.grouping import DataGroups
+from parlab.parallel._support.data.grouping import DataGroups
 from parlab.parallel.bucket import Bucket, ShardedBucket
 from parlab.parallel.data import DataParallel
 

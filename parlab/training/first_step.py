@@ -10,7 +10,7 @@ from torch import Tensor
 
 from parlab import _torch
 from parlab.comm.recording import recorder
-from parlab.parallel._support.runner import Runner
+from parlab.parallel._support.data.runner import Runner
 from parlab.parallel._support.shard import shard_info
 from parlab.parallel._support.weights import Piece, assemble, first_holders, portable
 from parlab.training.job import Job

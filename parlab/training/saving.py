@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from parlab._shortages import absolute
-from parlab.parallel._support.runner import Runner
+from parlab.parallel._support.data.runner import Runner
 from parlab.training.batches import Batch, fingerprint
 
 if TYPE_CHECKING:

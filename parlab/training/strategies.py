@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from parlab import _torch
-from parlab.parallel._support.grouping import DataGroups
-from parlab.parallel._support.runner import Runner, SoleRunner
+from parlab.parallel._support.data.grouping import DataGroups
+from parlab.parallel._support.data.runner import Runner, SoleRunner
 from parlab.parallel._support.weights import starting_weights
 from parlab.parallel.context import ContextParallel
 from parlab.parallel.data import DataParallel

@@ -9,9 +9,9 @@ from torch import nn
 
 from parlab.models.moe import mixtures_in
 from parlab.parallel._support.stand_ins import is_too_large
-from parlab.parallel._support.tp_exact import GATHERED, is_within
-from parlab.parallel._support.tp_foreign import is_foreign
-from parlab.parallel._support.tp_resolve import resolve_plan
+from parlab.parallel._support.tensor.exact import GATHERED, is_within
+from parlab.parallel._support.tensor.foreign import is_foreign
+from parlab.parallel._support.tensor.resolve import resolve_plan
 from parlab.parallel.wrap import blocks_of
 
 Plan = dict[str, str]

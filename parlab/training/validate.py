@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from parlab.layout import Layout
-from parlab.parallel._support.cut import Cut
+from parlab.parallel._support.pipeline.cut import Cut
 from parlab.parallel.context.apply import ContextPlan
 from parlab.parallel.context.positions import contiguous
 from parlab.parallel.experts import check_experts

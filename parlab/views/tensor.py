@@ -11,7 +11,7 @@ from parlab._checks import check_whole
 from parlab._quantities import quantity
 from parlab.experiments.tensor import half_block_error
 from parlab.models.attention import Attention
-from parlab.parallel._support.tp_plan import read_plan
+from parlab.parallel._support.tensor.plan import read_plan
 from parlab.views.theme import ALERT, GREY, HIDDEN_AXIS, INK, colour, fade, figure, hover, ink
 
 __all__ = ["block_matrices", "heads_by_rank"]

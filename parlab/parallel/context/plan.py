@@ -15,7 +15,7 @@ from parlab.parallel._support import stand_ins
 from parlab.parallel._support.block_calls import main_blocks
 from parlab.parallel._support.calls import call
 from parlab.parallel._support.nested import tensors_in
-from parlab.parallel._support.tp_exact import is_within
+from parlab.parallel._support.tensor.exact import is_within
 from parlab.parallel.context._trial import Score, Survey, Unfit, try_plan
 from parlab.parallel.context.apply import ContextParallel, ContextPlan
 

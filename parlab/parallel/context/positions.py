@@ -20,7 +20,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from parlab.parallel._support.tp_plan import share
+from parlab.parallel._support.tensor.plan import share
 
 __all__ = ["Share", "contiguous", "count", "in_order", "take", "zigzag"]
 

@@ -26,7 +26,7 @@ from torch.distributed import ProcessGroup
 
 from parlab.comm.recording.annotate import label, span
 from parlab.parallel._support.attention_kernel import with_causal_mask
-from parlab.parallel._support.tp_plan import share
+from parlab.parallel._support.tensor.plan import share
 from parlab.parallel.context.positions import Share, count, in_order, take
 from parlab.parallel.mesh import group_or_world
 

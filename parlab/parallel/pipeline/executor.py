@@ -22,8 +22,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from parlab.comm.recording.annotate import device, span
-from parlab.parallel._support.cut import Cut
-from parlab.parallel._support.no_gradient import gradient_of, is_gradient
+from parlab.parallel._support.pipeline.cut import Cut
+from parlab.parallel._support.pipeline.no_gradient import gradient_of, is_gradient
 from parlab.parallel.pipeline.p2p import Mailbox, stage_tensors
 from parlab.parallel.pipeline.split_backward import SplitBackward, WeightJob, accumulate
 from parlab.parallel.pipeline.stages import hold_stages

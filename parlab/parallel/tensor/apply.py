@@ -10,13 +10,13 @@ from torch.distributed import ProcessGroup
 
 from parlab import _torch
 from parlab.parallel._support.shard import set_shard_info, shard_info
-from parlab.parallel._support.tp_counts import set_count
-from parlab.parallel._support.tp_exact import is_within
-from parlab.parallel._support.tp_foreign import is_foreign
-from parlab.parallel._support.tp_kinds import adapter_in, runs_forward_of
-from parlab.parallel._support.tp_plan import Cut, Plan, Section, read_plan, summed_parameters
-from parlab.parallel._support.tp_region import Region, keep_streams_through_adapter
-from parlab.parallel._support.tp_resolve import resolve_plan
+from parlab.parallel._support.tensor.counts import set_count
+from parlab.parallel._support.tensor.exact import is_within
+from parlab.parallel._support.tensor.foreign import is_foreign
+from parlab.parallel._support.tensor.kinds import adapter_in, runs_forward_of
+from parlab.parallel._support.tensor.plan import Cut, Plan, Section, read_plan, summed_parameters
+from parlab.parallel._support.tensor.region import Region, keep_streams_through_adapter
+from parlab.parallel._support.tensor.resolve import resolve_plan
 from parlab.parallel.tensor.layers import (
     ColumnLinear,
     FusedLinear,

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parlab.parallel._support.tp_region import Region
+from parlab.parallel._support.tensor.region import Region
 from parlab.parallel.tensor.layers import ColumnLinear, RowLinear
 from parlab.parallel.tensor.ops import ConjugatePair, Split, all_reduce
 

@@ -18,17 +18,17 @@ from parlab._threads import few_threads
 from parlab.parallel._support.calls import call
 from parlab.parallel._support.nested import tensors_in
 from parlab.parallel._support.stand_ins import LARGE, device_of, is_too_large, samples_of, stand_ins
-from parlab.parallel._support.tp_check import Trial, Untried, Wrong
-from parlab.parallel._support.tp_exact import SPLITTING, Styles, gathered, is_within, regions_of, role_of
-from parlab.parallel._support.tp_foreign import is_foreign, read_foreign
-from parlab.parallel._support.tp_infer import (
+from parlab.parallel._support.tensor.exact import SPLITTING, Styles, gathered, is_within, regions_of, role_of
+from parlab.parallel._support.tensor.foreign import is_foreign, read_foreign
+from parlab.parallel._support.tensor.infer import (
     likely_regions,
     likely_vocabulary,
     splittable,
     with_tied_embeddings,
 )
-from parlab.parallel._support.tp_plan import Plan, match_plan, read_plan
-from parlab.parallel._support.tp_search import Call, Search
+from parlab.parallel._support.tensor.plan import Plan, match_plan, read_plan
+from parlab.parallel._support.tensor.search import Call, Search
+from parlab.parallel._support.tensor.trial import Trial, Untried, Wrong
 
 
 @few_threads()

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from torch import nn
 
 from parlab import _torch
-from parlab.parallel._support.tp_kinds import adapter_in, computes_its_weight
+from parlab.parallel._support.tensor.kinds import adapter_in, computes_its_weight
 
 Styles = dict[str, str]  # the full name of a module, a parameter or an attribute -> its style
 GATHERED = {"column": "column_gather", "row": "row_scatter"}

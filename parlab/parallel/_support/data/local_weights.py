@@ -18,8 +18,8 @@ from parlab import _torch
 from parlab.comm.recording import annotate
 from parlab.layout import Layout
 from parlab.parallel._support import weights
+from parlab.parallel._support.data.references import ShardWarning
 from parlab.parallel._support.exact_buffer import ExactBuffer
-from parlab.parallel._support.references import ShardWarning
 from parlab.parallel._support.shard import set_shard_info, shard_info
 from parlab.parallel.memory import MemoryMeter
 

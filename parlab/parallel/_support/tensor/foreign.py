@@ -1,7 +1,7 @@
 """Reading a plan in the styles of Hugging Face's transformers, such as {"layers.*.mlp.up_proj": "colwise"}.
 
 Such a plan says which layers are columns and which are rows. Where their heads lie, and which parameters
-between them need their gradients summed, is found by trial in tp_search.py.
+between them need their gradients summed, is found by trial in search.py.
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import nn
 
-from parlab.parallel._support.tp_exact import Styles, role_of
-from parlab.parallel._support.tp_kinds import is_linear
-from parlab.parallel._support.tp_plan import STYLES, Plan, find_names, list_of_styles, matches
+from parlab.parallel._support.tensor.exact import Styles, role_of
+from parlab.parallel._support.tensor.kinds import is_linear
+from parlab.parallel._support.tensor.plan import STYLES, Plan, find_names, list_of_styles, matches
 
 ROLES = {
     "column": ("colwise", "unit_colwise", "packed_colwise", "colwise_gather_output", "colwise_rep"),

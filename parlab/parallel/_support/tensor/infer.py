@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from parlab.parallel._support.tp_exact import Styles, is_within, role_of
-from parlab.parallel._support.tp_kinds import computes_its_weight, features, is_linear, is_lookup
+from parlab.parallel._support.tensor.exact import Styles, is_within, role_of
+from parlab.parallel._support.tensor.kinds import computes_its_weight, features, is_linear, is_lookup
 
 
 def likely_regions(model: nn.Module) -> dict[str, list[str]]:
@@ -70,6 +70,6 @@ def _can_split(module: nn.Module, style: str, ranks: int) -> bool:
     if not is_linear(module):
         return False
     if computes_its_weight(module):
-        return style != "vocab"  # it stays whole, and tp_exact.py sees to the rest of its region
+        return style != "vocab"  # it stays whole, and exact.py sees to the rest of its region
     inputs, outputs = features(module)
     return "=" in style or (inputs if style.startswith("row") else outputs) >= ranks

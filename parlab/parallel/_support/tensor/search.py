@@ -16,11 +16,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from parlab.parallel._support.nested import tensors_in
-from parlab.parallel._support.tp_check import Trial, Untried, Wrong
-from parlab.parallel._support.tp_counts import counts_in, with_counts
-from parlab.parallel._support.tp_exact import Styles
-from parlab.parallel._support.tp_kinds import features
-from parlab.parallel._support.tp_plan import Cut, read_plan
+from parlab.parallel._support.tensor.counts import counts_in, with_counts
+from parlab.parallel._support.tensor.exact import Styles
+from parlab.parallel._support.tensor.kinds import features
+from parlab.parallel._support.tensor.plan import Cut, read_plan
+from parlab.parallel._support.tensor.trial import Trial, Untried, Wrong
 
 MOST_TRIALS = 64  # of counts, for one way to split a region
 

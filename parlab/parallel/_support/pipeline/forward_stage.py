@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from parlab._torch import base_of
 from parlab.parallel._support.block_calls import Arguments, intercepted, places, substituted
 from parlab.parallel._support.calls import call
-from parlab.parallel._support.cut import Cut, unknown
 from parlab.parallel._support.nested import tensors_in
+from parlab.parallel._support.pipeline.cut import Cut, unknown
 from parlab.parallel._support.shard import shard_info
 
 _OTHER_PATH = (

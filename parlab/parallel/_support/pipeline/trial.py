@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from parlab.parallel._support.block_calls import main_blocks
 from parlab.parallel._support.calls import call
-from parlab.parallel._support.cut import Cut
-from parlab.parallel._support.cut_survey import ADVICE, CannotCut, results_in
-from parlab.parallel._support.forward_stage import forward_stages
-from parlab.parallel._support.replica import copied, experiment, replica, reseed
+from parlab.parallel._support.pipeline.cut import Cut
+from parlab.parallel._support.pipeline.forward_stage import forward_stages
+from parlab.parallel._support.pipeline.replica import copied, experiment, replica, reseed
+from parlab.parallel._support.pipeline.survey import ADVICE, CannotCut, results_in
 from parlab.parallel._support.weights import record_names
 from parlab.schedules.definition import Schedule
 

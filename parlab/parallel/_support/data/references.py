@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
 from parlab import _torch
-from parlab.parallel._support.freed import Guard, is_guarded
+from parlab.parallel._support.data.freed import Guard, is_guarded
 from parlab.parallel._support.shard import shard_info
 
 _ADVICE = "Read it inside the model's forward, or call runner.state_dict() on every rank."

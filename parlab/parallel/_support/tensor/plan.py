@@ -16,9 +16,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from parlab.parallel._support.tp_counts import counts_in
-from parlab.parallel._support.tp_exact import Styles, exact_styles, is_within
-from parlab.parallel._support.tp_kinds import is_lookup, output_dim
+from parlab.parallel._support.tensor.counts import counts_in
+from parlab.parallel._support.tensor.exact import Styles, exact_styles, is_within
+from parlab.parallel._support.tensor.kinds import is_lookup, output_dim
 
 Plan = Mapping[str, str]
 

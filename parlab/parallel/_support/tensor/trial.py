@@ -20,9 +20,9 @@ from torch import Tensor, nn
 
 from parlab import _torch
 from parlab.parallel._support.stand_ins import with_parameters
-from parlab.parallel._support.tp_counts import with_counts
-from parlab.parallel._support.tp_exact import is_within
-from parlab.parallel._support.tp_plan import Cut, summed_parameters
+from parlab.parallel._support.tensor.counts import with_counts
+from parlab.parallel._support.tensor.exact import is_within
+from parlab.parallel._support.tensor.plan import Cut, summed_parameters
 
 _ADVICE = (
     "Between a column and its row, use only what treats each feature or head alone, reshape with -1 for the "

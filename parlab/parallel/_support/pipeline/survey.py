@@ -22,10 +22,10 @@ from parlab.parallel._support.block_calls import (
     substituted,
 )
 from parlab.parallel._support.calls import call
-from parlab.parallel._support.cut import Boundary, Cut, Returned
 from parlab.parallel._support.nested import tensors_in
-from parlab.parallel._support.provenance import RANDOM, Provenance, Sources
-from parlab.parallel._support.replica import copied, experiment, replica, reseed
+from parlab.parallel._support.pipeline.cut import Boundary, Cut, Returned
+from parlab.parallel._support.pipeline.provenance import RANDOM, Provenance, Sources
+from parlab.parallel._support.pipeline.replica import copied, experiment, replica, reseed
 from parlab.parallel._support.stand_ins import samples_of
 from parlab.parallel._support.weights import own_tensors
 

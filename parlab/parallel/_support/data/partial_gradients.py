@@ -6,8 +6,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from parlab.parallel._support.buffers import buffers_for
-from parlab.parallel._support.gradients import GradientPacker
+from parlab.parallel._support.data.buffers import buffers_for
+from parlab.parallel._support.data.gradients import GradientPacker
 from parlab.parallel._support.shard import shard_info
 
 

@@ -28,11 +28,11 @@ from parlab import _torch
 from parlab._checks import check_positive
 from parlab.comm.recording import annotate
 from parlab.layout import Layout
-from parlab.parallel._support.grouping import DataGroups
-from parlab.parallel._support.loading import hook_loading
-from parlab.parallel._support.local_weights import LocalWeights
-from parlab.parallel._support.partial_gradients import sum_partial_gradients
-from parlab.parallel._support.references import refuse_copying
+from parlab.parallel._support.data.grouping import DataGroups
+from parlab.parallel._support.data.loading import hook_loading
+from parlab.parallel._support.data.local_weights import LocalWeights
+from parlab.parallel._support.data.partial_gradients import sum_partial_gradients
+from parlab.parallel._support.data.references import refuse_copying
 from parlab.parallel._support.weights import Piece, from_first_rank, starting_weights
 from parlab.parallel.clip import clip_by_global_norm
 from parlab.parallel.memory import MemoryMeter
