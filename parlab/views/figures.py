@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import html
 import json
+import sys
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import plotly.graph_objects as go
+import plotly.io
 from IPython.display import display
 
 from parlab.views import assets
@@ -63,7 +67,23 @@ def describe(figure: go.Figure) -> str:
 
 def bundle(figure: go.Figure) -> dict[str, Any]:
     """The figure as one output of a notebook, in the forms that plotly chose for this front end, and as text."""
+    _load_renderers()
     shown = figure._repr_mimebundle_(config=OUTPUT_CONFIG) or {
         PLOTLY: json.loads(figure.to_json()) | {"config": OUTPUT_CONFIG}
     }
     return {**shown, "text/plain": describe(figure)}
+
+
+def _load_renderers() -> None:
+    """plotly's renderers import nbformat, which can take as long as torch, only to read its version in `show`."""
+    if "nbformat" not in sys.modules:
+        sys.modules["nbformat"] = _ImportedOnUse("nbformat")
+        try:
+            plotly.io.renderers  # noqa: B018
+        finally:
+            del sys.modules["nbformat"]
+
+
+class _ImportedOnUse(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        return getattr(import_module(self.__name__), name)
