@@ -1,6 +1,7 @@
 """Learn how large models are trained on many GPUs, by running real ranks from a notebook.
 
-Names load on first use, so importing parlab loads neither torch nor plotly.
+Names load on first use, so importing parlab loads neither torch nor plotly. In a notebook, it also
+starts the process that ranks are forked from, which loads torch in the background.
 """
 
 from __future__ import annotations
@@ -50,7 +51,8 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Let results draw themselves, and add the %%ranks magic. Importing parlab in IPython does this."""
+    """Start the host, let results draw themselves, and add %%ranks. Importing parlab in IPython does this."""
+    import_module("parlab.ranks.processes").start_host_early()
     import_module("parlab.views.notebook").install(shell)
 
 

@@ -35,6 +35,12 @@ def test_a_lesson_says_how_to_install_parlab_in_its_first_cell(path):
     assert nbformat.read(path, 4).cells[0].source.endswith(HOSTED)
 
 
+@pytest.mark.parametrize("path", LESSONS, ids=name)
+def test_a_lesson_imports_parlab_first_so_that_the_host_starts_at_once(path):
+    code = "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+    assert re.search(r"^(?:import|from) (\S+)", code, re.MULTILINE)[1] == "parlab"
+
+
 def pins_the_cpu(cell):
     return cell.cell_type == "code" and PINS_THE_CPU.search(cell.source)
 

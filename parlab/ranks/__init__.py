@@ -4,7 +4,7 @@ In the caller
   session      `run` and `Ranks`; `magic` (%%ranks, with `cells`) is another way in
   devices      chooses where the ranks run, and `leases` shares GPUs between users
   settings     a site's defaults; `resources` finds the cores and memory that may be used
-  processes    asks the host for rank processes
+  processes    starts the host, and asks it for rank processes
   supervisor   watches them through one call; `output` and `failures` put what it hears into words
 In the host
   host         has imported torch, and forks the ranks

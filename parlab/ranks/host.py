@@ -23,6 +23,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from parlab._bulk import in_bulk
 from parlab._shortages import shortages_named
 from parlab.errors import MachineError
 from parlab.ranks.messages import LaunchOpened, LaunchRequest, Machine, RankDied, RankOrder, RanksStarted
@@ -65,7 +66,11 @@ def receive_fds(connection: Connection, count: int) -> list[int]:
 def start_python(role: str, *args: Any) -> tuple[subprocess.Popen[bytes], Connection]:
     """A fresh interpreter in this module, in its own session so that Ctrl-C reaches only the caller."""
     ours, theirs = socket.socketpair()
-    code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import {role}; {role}(*sys.argv[1:])"
+    # Imports leave almost no garbage, and looking for it would take a quarter of their time.
+    code = (
+        f"import gc, sys; gc.disable(); sys.path[:] = {sys.path!r}; "
+        f"from {__name__} import {role}; {role}(*sys.argv[1:])"
+    )
     # Thread pools must not exist at a fork; each rank sets its own thread count.
     single = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
     with theirs:
@@ -98,6 +103,7 @@ class _Server:
         self.spares: list[_Spare] = []
         self.spawned: dict[int, subprocess.Popen[bytes]] = {}
         self.launches: list[_Launch] = []
+        self.has_launched = False  # until then, the caller may never want a rank
         self.cores = usable_cpus()
         self.selector = selectors.PollSelector()  # has no descriptor for a fork to inherit
         self.selector.register(control, selectors.EVENT_READ)
@@ -113,7 +119,7 @@ class _Server:
             for launch in self.launches:
                 self.report_deaths(launch)
                 last_used = time.monotonic()
-            if self.wanted_spares and self.has_cores_for(self.wanted_spares):
+            if self.wanted_spares and self.has_launched and self.has_cores_for(self.wanted_spares):
                 self.start_spares(self.wanted_spares)
 
     def has_cores_for(self, spares: int) -> bool:
@@ -135,6 +141,7 @@ class _Server:
                 connection.send(error)
             return
         self.launches.append(launch)
+        self.has_launched = True
         self.selector.register(connection, selectors.EVENT_READ, launch)
         try:
             connection.send(LaunchOpened(launch.folder))
@@ -225,8 +232,9 @@ def _preload() -> None:
 
 def _import_for_forks(name: str) -> None:
     if name not in sys.modules:
-        import_module(name)
-        gc.freeze()  # else the collector would write to, and so copy, every page that the ranks share
+        with in_bulk():
+            import_module(name)
+            gc.freeze()  # else the collector would write to, and so copy, every page that the ranks share
 
 
 def _look_at_machine() -> Machine:
@@ -244,6 +252,7 @@ def host(fd: str, start: str, spares: str, idle_seconds: str) -> None:
             if start == "fork":
                 _preload()
             server.control.send(_look_at_machine())
+        gc.enable()
         server.serve(float(idle_seconds))
     except MachineError as error:
         server.control.send(error)
@@ -260,6 +269,7 @@ def host(fd: str, start: str, spares: str, idle_seconds: str) -> None:
 
 def spare(fd: str) -> None:
     _preload()
+    gc.enable()
     from parlab.ranks import worker
 
     with contextlib.suppress(EOFError, ConnectionError), Connection(int(fd)) as connection:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import os
@@ -19,7 +20,7 @@ from parlab.ranks.devices import Devices, choose_devices
 from parlab.ranks.host import send_fds, start_python
 from parlab.ranks.leases import own_leases
 from parlab.ranks.messages import GpuChecked, LaunchOpened, LaunchRequest, Machine, RankOrder, RanksStarted
-from parlab.ranks.settings import Settings
+from parlab.ranks.settings import Settings, load_settings
 
 # What a host has read for good by the time it has imported torch.
 _FIXED_AT_IMPORT = ("CUDA_VISIBLE_DEVICES", "TMPDIR")
@@ -28,6 +29,8 @@ _FIXED_AT_IMPORT = ("CUDA_VISIBLE_DEVICES", "TMPDIR")
 class HostClient:
     def __init__(self, key: Any, settings: Settings) -> None:
         self.key = key
+        self.caller = os.getpid()
+        self.environment = _environment()
         self.process, self.control = start_python(
             "host", settings.start, settings.spares, settings.idle_seconds
         )
@@ -36,9 +39,26 @@ class HostClient:
         self.users = 0
         threading.Thread(target=self.process.wait, daemon=True).start()  # leave no zombie when it idles out
 
+    def suits(self, key: Any) -> bool:
+        if self.key != key or self.process.returncode is not None:
+            return False
+        # Any variable may matter to torch's import, and until the first launch a user may still be setting them.
+        return self.machine is not None or self.environment == _environment()
+
     def retire(self) -> None:
         if not self.users and self is not _host:
+            self.end_if_unused()
             self.control.close()
+
+    def end_if_unused(self) -> None:
+        """It has nothing to clean up, and would not notice a closed socket until it had imported torch."""
+        if self.machine is None and self.caller == os.getpid():
+            self.process.kill()
+
+
+def _environment() -> dict[str, str]:
+    """Without the variable that torch sets for itself when it makes its first optimizer."""
+    return {name: value for name, value in os.environ.items() if name != "TORCHINDUCTOR_CACHE_DIR"}
 
 
 _host: HostClient | None = None
@@ -51,20 +71,43 @@ def preload(module: str) -> None:
     _preloaded.add(module)
 
 
-def warm_host(settings: Settings, fresh: bool = False) -> HostClient:
+def start_host_early() -> None:
+    """Let the host import torch while the caller does other work. This neither waits nor fails."""
+    if sys.platform != "win32":
+        with contextlib.suppress(
+            ParlabError, ValueError, OSError
+        ):  # a launch will meet it again, and explain
+            _current_host(load_settings())
+
+
+@atexit.register
+def _end_unused_host() -> None:
+    if _host:
+        _host.end_if_unused()
+
+
+def _current_host(settings: Settings, fresh: bool = False) -> HostClient:
     """The running host, or a new one if it has gone or has imported what is now out of date."""
     global _host
     edited = max(path.stat().st_mtime_ns for path in Path(__file__).parents[1].rglob("*.py"))
     environment = [os.environ.get(name) for name in _FIXED_AT_IMPORT]
     key = (os.getpid(), edited, environment, settings.start, settings.spares, settings.idle_seconds)
     with _lock:
-        if fresh or not _host or _host.key != key or _host.process.returncode is not None:
+        if fresh or not _host or not _host.suits(key):
             old, _host = _host, HostClient(key, settings)
             if old:
                 old.retire()
-        if _host.machine is None:
+        return _host
+
+
+def warm_host(settings: Settings, fresh: bool = False) -> HostClient:
+    """The current host, once it is ready to start ranks."""
+    global _host
+    with _lock:
+        host = _current_host(settings, fresh)
+        if host.machine is None:
             try:
-                heard: Machine | MachineError = _host.control.recv()
+                heard: Machine | MachineError = host.control.recv()
             except EOFError:
                 _host = None
                 raise ParlabError(
@@ -73,8 +116,8 @@ def warm_host(settings: Settings, fresh: bool = False) -> HostClient:
             if isinstance(heard, MachineError):
                 _host = None
                 raise heard
-            _host.machine = heard
-        return _host
+            host.machine = heard
+        return host
 
 
 def start_ranks(ranks: int, device: str, transport: Any, settings: Settings) -> Launch:

@@ -17,6 +17,7 @@ from parlab._threads import few_threads
 from parlab.errors import ParlabError
 from parlab.layout import Layout
 from parlab.parallel._support.weights import copy_of
+from parlab.ranks.processes import start_host_early
 from parlab.ranks.settings import load_settings
 from parlab.ranks.torchrun import launched_rank
 from parlab.training import saving, torchrun
@@ -110,6 +111,7 @@ def train(
 
     with ExitStack() as until_done:
         if my_rank is None:
+            start_host_early()  # it loads torch while the job is checked
             until_done.enter_context(few_threads(load_settings().threads))
             job, stream = prepare()
             done = launch(job, stream, on_step, timeout, device=device, transport=transport, quiet=quiet)
