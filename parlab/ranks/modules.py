@@ -36,8 +36,20 @@ def drop_stale_bytecode(names: set[str]) -> None:
                 os.unlink(module.__cached__)
 
 
+def forget_folder_listings() -> None:
+    """A new rank has the host's listings of the folders on the path, which may be out of date.
+
+    `importlib.invalidate_caches` would write to, and so copy, hundreds of the pages that ranks share.
+    """
+    for folder in (*sys.path, os.getcwd()):
+        sys.path_importer_cache.pop(folder, None)
+
+
 class Reloader:
-    """In a lasting rank, imports again the modules that were edited between two calls."""
+    """In a lasting rank, imports again the modules that were edited between two calls.
+
+    Listing the modules copies a thousand of the pages that ranks share, so other ranks do without it.
+    """
 
     def __init__(self) -> None:
         self._preloaded = set(sys.modules)

@@ -32,7 +32,7 @@ from parlab.ranks import channel, packing
 from parlab.ranks.debugger import explain_breakpoints
 from parlab.ranks.failures import failure_of
 from parlab.ranks.messages import Assignment, EventsRecorded, Finished, GpuChecked, RankOrder, Ready, Variable
-from parlab.ranks.modules import Reloader
+from parlab.ranks.modules import Reloader, forget_folder_listings
 
 WATCH_SECONDS = 0.1
 CROWDED = 0.2  # time spent queueing for a core, over time spent on one
@@ -112,7 +112,7 @@ class _Rank:
     def __init__(self, order: RankOrder) -> None:
         self.rank, self.folder = order.rank, order.folder
         self.interceptor: Interceptor | None = None
-        self.reloader = Reloader()
+        self.reloader: Reloader | None = None
         self.given: dict[Variable, Any] = {}  # the launcher's variables, as they arrived
         threading.Thread(target=self.watch, daemon=True, name="parlab-watch").start()
         device, stopwatch = torch.device(order.device), None
@@ -169,7 +169,8 @@ class _Rank:
             failure = failure_of(error)
         with contextlib.suppress(RuntimeError):  # a broken transport has shown in the program already
             self.interceptor.set_returned(True)
-        self.reloader.note()
+        if self.reloader:
+            self.reloader.note()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(ValueError):  # the program closed it
                 stream.flush()
@@ -186,7 +187,10 @@ class _Rank:
         for filename, (name, lines) in assignment.sources.items():
             call_sites.cell_names[filename] = name
             linecache.cache[filename] = (0, None, lines, filename)
-        reloaded = self.reloader.reload_edited()
+        forget_folder_listings()
+        reloaded = self.reloader.reload_edited() if self.reloader else []
+        if assignment.lasting and not self.reloader:
+            self.reloader = Reloader()
         for (module, name), value in self.variables().items():  # `from edited import name` in a cell
             if getattr(value, "__module__", None) in reloaded and hasattr(value, "__qualname__"):
                 new = getattr(sys.modules[value.__module__], value.__qualname__, value)
