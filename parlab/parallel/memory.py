@@ -89,6 +89,7 @@ class MemoryMeter(_torch.DispatchMode):
         self._dead: deque[int] = deque()  # a storage may die on a transport's thread
         self._peak, self._sampled = 0, dict(self.live)
         self._since_peak: set[int] = set()  # the storages that were made after it
+        self._state_seen: tuple[list[int], int] | None = None  # its tensors' ids and its bytes, when last read
 
     def __enter__(self) -> MemoryMeter:
         _running.append(self)
@@ -114,19 +115,29 @@ class MemoryMeter(_torch.DispatchMode):
                 f"by {quantity(total - self.cap, 'B')} ({held}).\n{_advice(self._layout, self.live)}"
             )
         if sum(abs(size - self._sampled[name]) for name, size in self.live.items()) > self._peak / 50:
-            self.read()
+            self._sample()
         if total > self._peak:
             self._peak, self.at_peak = total, dict(self.live)
             self._since_peak.clear()
 
     def read(self) -> dict[str, int]:
         """Live bytes by kind, now. The reading also goes on the timeline."""
+        self._state_seen = None
+        self._sample()
+        return dict(self.live)
+
+    def _sample(self) -> None:
         with _torch.as_plain_tensors():
-            self._record("gradients", (parameter.grad for parameter in self.watched))
-        self._record("optimizer_state", (value for entry in self._state.values() for value in entry.values()))
+            gradients = [parameter.grad for parameter in self.watched]
+            self._record("gradients", [gradient for gradient in gradients if gradient is not None])
+        # A step takes hundreds of samples, and the optimizer's state is the same in nearly all of them.
+        state = [value for entry in self._state.values() for value in entry.values()]
+        ids = list(map(id, state))
+        if self._state_seen != (ids, self.live["optimizer_state"]):
+            self._record("optimizer_state", state)
+            self._state_seen = ids, self.live["optimizer_state"]
         self._sampled = dict(self.live)
         annotate.sample(self._sampled)
-        return dict(self.live)
 
     def relabel(self, old: str, new: str) -> None:
         """Count all storages of one kind as another, at the sizes that they have now."""
@@ -139,20 +150,23 @@ class MemoryMeter(_torch.DispatchMode):
     def _record(self, kind: str | None, tensors: Iterable[Any]) -> None:
         for tensor in tensors:
             if isinstance(tensor, Tensor) and tensor.device == self.device and tensor.layout == torch.strided:
-                self._bury()  # first, as a dead storage's id may be in use again
                 storage = tensor.untyped_storage()
-                key = id(storage)
+                key, now = id(storage), storage.nbytes()
+                if self._dead:  # first, as a dead storage's id may be in use again
+                    self._bury()
                 if key not in self._storages:
                     self._storages[key] = (self.unclaimed, 0, self._watch(storage))
                     self._since_peak.add(key)
                 was, size, watch = self._storages[key]
+                if was == kind and size == now:
+                    continue
                 if was == "scratch" and kind and key not in self._since_peak:
                     # A first step makes the optimizer's state, which shows only now.
                     self.at_peak[was] -= size
                     self.at_peak[kind] += size
                 self.live[was] -= size
-                self.live[kind or was] += storage.nbytes()
-                self._storages[key] = (kind or was, storage.nbytes(), watch)
+                self.live[kind or was] += now
+                self._storages[key] = (kind or was, now, watch)
         self._bury()
 
     def _watch(self, storage: torch.UntypedStorage) -> weakref.ref:
