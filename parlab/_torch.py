@@ -177,6 +177,8 @@ def has_compiler() -> bool:
 def import_what_optimizers_need() -> None:
     """The first optimizer of a process would import this, which takes seconds."""
     import_module("torch._dynamo")
+    with torch.autograd.profiler.record_function("first"):  # as each step does, whose first use imports more
+        pass
 
 
 def keep_compiler_out_of(package: str) -> None:

@@ -65,6 +65,7 @@ class ExerciseTrial:
         """Call `probe(answer, *args)` on CPU ranks. If they hang or crash, the error ends the check."""
         seconds = seconds or self._seconds
         timeout = WALL_SECONDS + seconds * max(1, ranks / usable_cpus())
+        launcher.preload(__name__)
         try:
             return launcher.run(
                 _guarded, probe, self._answer, args, seconds, self._memory,

@@ -32,6 +32,7 @@ from parlab.ranks.resources import usable_cpus
 # Imported once here rather than in each rank. A launch may ask for more.
 PRELOAD = (
     "numpy.random",
+    "psutil",
     "torch.distributed.checkpoint",
     "parlab.ranks.worker",
     "parlab.comm.transports.shared_memory",
@@ -42,6 +43,8 @@ TUNING = {
     # Otherwise glibc hands freed tensors back to the system, and a fifth of a step goes in page faults.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+    # A heap of huge pages takes half as long to fork.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 FDS_A_RANK = 3  # its channel, stdout and stderr
 

@@ -16,14 +16,17 @@ _INSTALLED = (
     site.getusersitepackages() + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
 )
+_installed_names: set[str] = set()  # there are thousands, and every call on ranks would look at each again
 
 
 def _own_modules(names: set[str]) -> Iterator[tuple[ModuleType, int]]:
     """Of these modules, those that are not installed, each with its file's time of change."""
-    for name in names:
+    for name in names - _installed_names:
         module = sys.modules.get(name)
         path = vars(module).get("__file__") if type(module) is ModuleType else None
-        if module and name != "__main__" and isinstance(path, str) and not path.startswith(_INSTALLED):
+        if isinstance(path, str) and path.startswith(_INSTALLED):
+            _installed_names.add(name)
+        elif module and name != "__main__" and isinstance(path, str):
             with contextlib.suppress(OSError):
                 yield module, os.stat(path).st_mtime_ns
 
