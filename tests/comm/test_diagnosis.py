@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 import parlab
+from parlab.models import Decoder
+from parlab.parallel.tensor import shard_tensors
 
 
 def run(work, ranks=2, transport="gloo"):
@@ -43,6 +45,17 @@ def test_both_send_first(transport):
     ]
     for clock in ("wall", "own-device"):
         assert {bar.rank for bar in error.trace.timeline(clock).bars if bar.name == "before"} == {0, 1}
+
+
+def test_a_call_inside_a_runner_is_named_by_the_line_that_called_the_runner():
+    def work():
+        model = Decoder(width=8, layers=1, heads=2)
+        shard_tensors(model, model.tp_plan, dist.group.WORLD)
+        if dist.get_rank() == 0:
+            model(torch.zeros(1, 4, dtype=torch.long))
+
+    sources = {node.rank: node.source for node in fails(parlab.DeadlockError, work).waits}
+    assert sources[0] == "model(torch.zeros(1, 4, dtype=torch.long))"
 
 
 def test_a_circle_of_eight():

@@ -16,6 +16,7 @@ cell_names: dict[str, str] = {}  # a cell's file name -> "cell 7"
 
 _PACKAGE = str(Path(__file__).parents[2])
 _OURS = [os.path.join(_PACKAGE, folder, "") for folder in ("comm", "ranks", "scripts", "dry")]
+_RUNNERS = tuple(os.path.join(_PACKAGE, folder, "") for folder in ("parallel", "models"))
 
 
 @functools.cache
@@ -37,6 +38,7 @@ def caller() -> tuple[str, str]:
     # On a GPU, backward runs on a thread of autograd's, and the user's line is on the main thread.
     frame = _users_frame(sys._getframe(1))
     frame = frame or _users_frame(sys._current_frames().get(threading.main_thread().ident or 0))
+    frame = _above_runners(frame) or frame
     return name_line(frame.f_code.co_filename, frame.f_lineno) if frame else ("inside PyTorch", "")
 
 
@@ -49,3 +51,10 @@ def _users_frame(frame: FrameType | None) -> FrameType | None:
     while frame and is_plumbing(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
+
+
+def _above_runners(frame: FrameType | None) -> FrameType | None:
+    """The user's line that called one of parlab's runners or models. Under `parlab.train` there may be none."""
+    while frame and frame.f_code.co_filename.startswith(_RUNNERS):
+        frame = _users_frame(frame.f_back)
+    return frame if frame and not frame.f_code.co_filename.startswith(_PACKAGE + os.sep) else None
