@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import parlab
+from parlab.course.schedule_answers import check_schedules
 
 LESSON = "08"
 HINTS = [
@@ -24,31 +25,19 @@ MISTAKES = {
 SIZES = [(3, 7), (4, 8), (4, 16), (6, 12)]
 
 
-def probe(answer):
-    return [[list(answer(rank, p, m)) for rank in range(p)] for p, m in SIZES]
-
-
 def check(trial):
-    plans = []
-    for (p, m), rows in zip(SIZES, trial.call(probe), strict=True):
-        size = f"With p = {p} and m = {m},"
-        try:
-            plans.append(plan := parlab.schedule(rows, p, m))
-        except ValueError as error:
-            trial.require("valid", False, f"{size} {error}")
-            continue
-        trial.require("valid", plan.chunks == 1, "Each rank holds one stage here.")
-        kinds = ["".join(action.kind for action in row) for row in plan.rows]
-        held = max(plan.peak_activations)
-        if not trial.require("memory", held <= p, f"{size} a rank holds {held:g} microbatches, not {p}."):
-            trial.blame("all_weights_last", when=all(row.endswith("W" * m) for row in kinds))
-        bubble, target = parlab.simulate(plan).bubble, (p - 1) / (3 * m + p - 1)
-        if not trial.require(
-            "bubble", bubble < target + 1e-9, f"{size} it is {bubble:.1%}, not {target:.1%}."
-        ):
-            after_an_i = {second for row in kinds for first, second in pairwise(row) if first == "I"}
-            trial.blame("backward_not_split", when=not plan.splits_backward)
-            trial.blame("weights_straight_after", when=after_an_i == {"W"})
-    if all(criterion.passed for criterion in trial.criteria.values()):
-        real = parlab.try_schedule(plans[0], steps=1, device="cpu")
-        trial.require("gradients", real.matches, "On real ranks, they differ from those of one process.")
+    check_schedules(trial, SIZES, judge)
+
+
+def judge(trial, plan, size):
+    p, m = plan.ranks, plan.microbatches
+    trial.require("valid", plan.chunks == 1, "Each rank holds one stage here.")
+    kinds = ["".join(action.kind for action in row) for row in plan.rows]
+    held = max(plan.peak_activations)
+    if not trial.require("memory", held <= p, f"{size} a rank holds {held:g} microbatches, not {p}."):
+        trial.blame("all_weights_last", when=all(row.endswith("W" * m) for row in kinds))
+    bubble, target = parlab.simulate(plan).bubble, (p - 1) / (3 * m + p - 1)
+    if not trial.require("bubble", bubble < target + 1e-9, f"{size} it is {bubble:.1%}, not {target:.1%}."):
+        after_an_i = {second for row in kinds for first, second in pairwise(row) if first == "I"}
+        trial.blame("backward_not_split", when=not plan.splits_backward)
+        trial.blame("weights_straight_after", when=after_an_i == {"W"})

@@ -1,6 +1,7 @@
 """The 1F1B schedule."""
 
 import parlab
+from parlab.course.schedule_answers import check_schedules
 
 LESSON = "07"
 HINTS = [
@@ -24,35 +25,20 @@ MISTAKES = {
 SIZES = [(3, 5), (4, 8), (5, 5), (1, 3), (4, 2), (6, 1)]
 
 
-def probe(answer):
-    return [[list(answer(rank, p, m)) for rank in range(p)] for p, m in SIZES]
-
-
 def check(trial):
-    plans = []
-    for (p, m), rows in zip(SIZES, trial.call(probe), strict=True):
-        size = f"With p = {p} and m = {m},"
-        try:
-            plans.append(plan := parlab.schedule(rows, p, m))
-        except ValueError as error:
-            trial.require("valid", False, f"{size} {error}")
-            explain(trial, error, rows[0], p, m, works_with_many=bool(plans))
-            continue
-        trial.require(
-            "valid", plan.chunks == 1 and not plan.splits_backward, "Use only F and B, on one stage."
-        )
-        rank = max(range(p), key=lambda rank: plan.peak_activations[rank] + rank)
-        held = plan.peak_activations[rank]
-        if not trial.require(
-            "memory", held <= p - rank, f"{size} rank {rank} holds {held:g}, not {p - rank}."
-        ):
-            trial.blame("all_forwards_first", when=m > p and plan.peak_activations == [m] * p)
-        bubble, best = parlab.simulate(plan).bubble, (p - 1) / (m + p - 1)
-        if not trial.require("bubble", bubble < best + 1e-9, f"{size} it is {bubble:.1%}, not {best:.1%}."):
-            trial.blame("no_warm_up", when=max(plan.peak_activations) == 1)
-    if all(criterion.passed for criterion in trial.criteria.values()):
-        real = parlab.try_schedule(plans[0], steps=1, device="cpu")
-        trial.require("gradients", real.matches, "On real ranks, they differ from those of one process.")
+    check_schedules(trial, SIZES, judge, explain)
+
+
+def judge(trial, plan, size):
+    p, m = plan.ranks, plan.microbatches
+    trial.require("valid", plan.chunks == 1 and not plan.splits_backward, "Use only F and B, on one stage.")
+    rank = max(range(p), key=lambda rank: plan.peak_activations[rank] + rank)
+    held = plan.peak_activations[rank]
+    if not trial.require("memory", held <= p - rank, f"{size} rank {rank} holds {held:g}, not {p - rank}."):
+        trial.blame("all_forwards_first", when=m > p and plan.peak_activations == [m] * p)
+    bubble, best = parlab.simulate(plan).bubble, (p - 1) / (m + p - 1)
+    if not trial.require("bubble", bubble < best + 1e-9, f"{size} it is {bubble:.1%}, not {best:.1%}."):
+        trial.blame("no_warm_up", when=max(plan.peak_activations) == 1)
 
 
 def explain(trial, error, first_row, p, m, works_with_many):
