@@ -145,7 +145,7 @@ def test_the_widgets_explain_score_and_keep_text_as_text(path):
 
 def test_a_guess_is_shown_beside_the_result(folder):
     guess = parlab.predict("How idle?", unit="%")
-    assert "none made" in repr(guess.reveal(27.27))
+    assert guess.reveal(27.27).rows == {"Your guess": "none made", "Result": "27.3%"}
     assert "0.3% or 30%" in guess.guess("0.3") and guess.value is None
     guess.guess("1/10")
     assert repr(shown := guess.reveal(40)) == "How idle?\n  Your guess: 10%\n  Result: 40%"

@@ -54,7 +54,8 @@ class Prediction:
         """Show the guess beside what was measured: a number, or one of the options."""
         if self.options and measured not in self.options:
             raise ValueError(f"{measured!r} is not one of the options: {self.options}.")
-        self._measured = measured if self.options else float(measured)
+        # Three figures, as in the charts beside it.
+        self._measured = measured if self.options else float(f"{float(measured):.3g}")
         self._comparison = markup.Comparison(self.question, *self._compared(), why)
         self.on_change()
         return self._comparison
