@@ -24,9 +24,14 @@ def command(
     from parlab.course.grading import certificate, gradebook
     from parlab.course.grading.names import file_stem
     from parlab.course.overview import Progress
-    from parlab.course.syllabus import CORE, choose_course
+    from parlab.course.syllabus import CORE, PROGRESS_FILE, choose_course, learner_folder
 
     if name and not (grades or key or issuer):
+        if not (learner_folder() / PROGRESS_FILE).exists():
+            raise ValueError(
+                f"There is no progress in {learner_folder()}. Run this command in your course folder, "
+                "which is the one that you gave to `parlab lab`."
+            )
         now, whole = Progress(choose_course(course)), " ".join(name)
         content = certificate.issue(whole, certificate.summary(now.course, now.marks, now.exam))
         taken = {path.stem.casefold() for path in Path().glob("*.html")}  # an earlier one's ID may be in use

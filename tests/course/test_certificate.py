@@ -15,6 +15,10 @@ SAMPLES = Path(__file__).parent / "samples"
 RESULT = {"course": "GPUs <2>", "pass_mark": 80, "mark": 91.5, "lessons": [["01", "Ranks & rings", 91.5]]}
 
 
+def test_outside_the_course_folder_a_learner_is_told_where_to_go(folder, cli):
+    assert "Run this command in your course folder" in cli("certificate", "Zoë", fails=True)
+
+
 @pytest.mark.slow
 def test_from_an_empty_folder_to_a_verified_certificate(folder, cli):
     cli("lab", folder, "--copy-only")

@@ -18,7 +18,7 @@ from parlab.views.canvas import Canvas
 if TYPE_CHECKING:
     from parlab.course.exams.sitting import Exam
 
-GO_ON = "Your attempts and answers are kept with your progress. To go on, run this cell again."
+GO_ON = f"Your attempts and answers are kept with your progress. {forms.RUN_AGAIN}"
 
 
 def show_exam(exam: Exam) -> None:

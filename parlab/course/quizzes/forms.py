@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from parlab.course.quizzes.quizzing import Asked, Quiz
 
 
-GO_ON_QUIZ = (
-    "This is the quiz as you left it. Your right answers are kept. To go on, run this cell again. "
-    "If it says that parlab is not defined, put `import parlab` at its top."
+RUN_AGAIN = (
+    "To go on, run this cell again. If it says that parlab is not defined, put `import parlab` at its top."
 )
+GO_ON_QUIZ = f"This is the quiz as you left it. Your right answers are kept. {RUN_AGAIN}"
 GO_ON_GUESS = (
     "Your guess is kept with your progress. To make or change one, run the cells above, and then this one."
 )
