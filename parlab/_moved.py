@@ -71,6 +71,7 @@ NAMES: dict[str, dict[str, str]] = {
     "parlab.course.grading.submissions": {
         "Submission": "parlab.course.grading.submissions:LearnerSubmission"
     },
+    "parlab.course.material": {"refresh": "parlab.course.copying:refresh"},
     "parlab.course.quizzes.quizzing": {
         "Prediction": "parlab.course.quizzes.predicting:Prediction",
         "predict": "parlab.course.quizzes.predicting:predict",

@@ -23,7 +23,7 @@ import parlab
 from parlab import _files
 from parlab._threads import few_threads
 from parlab.cli import main
-from parlab.course import checking, material
+from parlab.course import checking, copying
 from parlab.models import image_batches, text_batches
 from parlab.ranks import packing
 from parlab.training import train_alone
@@ -186,7 +186,7 @@ def test_a_deeply_nested_profile_or_notebook_does_not_overflow_the_stack(tmp_pat
     (path := tmp_path / "a.json").write_text('{"cells": ' + "[" * 100_000 + "]" * 100_000 + "}")
     with pytest.raises(ValueError, match="nested too deeply"):
         parlab.load_profile(path)
-    assert material._fingerprint(path.rename(path.with_suffix(".ipynb"))) == "unreadable"
+    assert copying._fingerprint(path.rename(path.with_suffix(".ipynb"))) == "unreadable"
 
 
 @pytest.mark.parametrize(

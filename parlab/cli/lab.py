@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sysconfig
 from importlib.resources import files
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def command(folder: Path, copy_only: bool, course: tuple[str, ...], jupyter_opti
     Run it again to go on, or after an upgrade: it refreshes the notebooks that you have not touched, and
     never overwrites your work. Options after FOLDER, such as --no-browser, go to JupyterLab.
     """
-    from parlab.course import material
+    from parlab.course import copying
     from parlab.course.resuming import opening
     from parlab.course.syllabus import ADVANCED, CORE, choose_course, load_course
 
@@ -34,10 +35,10 @@ def command(folder: Path, copy_only: bool, course: tuple[str, ...], jupyter_opti
     home = chosen.path.parent if chosen.path else folder.resolve()
     extra = None
     if chosen.path and home != folder.resolve():
-        extra = material.instructors_files(chosen.path, chosen.solutions)
+        extra = copying.instructors_files(chosen.path, chosen.solutions)
         if not named:  # the install's course, whose rules are read where they are
-            extra = material.without_rules(extra)
-    written = material.refresh(folder, extra=extra)
+            extra = copying.without_rules(extra)
+    written = copying.refresh(folder, extra=extra)
     for name, path in written.items():
         if path != folder / name:
             click.echo(f"Kept your {name}. Its new version is {path}.")
@@ -54,6 +55,8 @@ def command(folder: Path, copy_only: bool, course: tuple[str, ...], jupyter_opti
         os.environ["PARLAB_COURSE"] = str(chosen.path)
     first = opening(folder, load_course(folder=folder, course=chosen.track), follow=not tracks & set(course))
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's spinning threads crawl on a busy machine
+    # The lessons tell a learner to run `parlab` in a terminal, and `make lab` activates no environment.
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     # Defaults only, which the learner's own settings override: no news pop-up, and Markdown shown as a page.
     defaults = str(files("parlab.course") / "assets/jupyter")
     os.environ["JUPYTER_CONFIG_PATH"] = os.pathsep.join(

@@ -12,7 +12,7 @@ from nbformat.sign import NotebookNotary
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 from parlab._files import write_atomically
-from parlab.course import material, store
+from parlab.course import copying, material, store
 from parlab.course.overview import Progress
 from parlab.course.syllabus import Course, load_course
 
@@ -27,7 +27,7 @@ def opening(folder: Path, course: Course, follow: bool) -> str:
         if follow and lesson not in course.lessons and lesson in course.other.known_lessons:
             course = load_course(course.path, course=course.other.track)
         progress = Progress(course)
-        if not any(record.values()) and not material.updates(folder):
+        if not any(record.values()) and not copying.updates(folder):
             # PARLAB_FOLDER may keep the progress in another folder than the notebooks.
             first = progress.notebook("notebooks", min(course.lessons), root=Path())
             return quote(first.as_posix()) if first else _write_map(folder, progress, None)
@@ -68,7 +68,7 @@ def _words(folder: Path, progress: Progress, lesson: str | None) -> str:
         ]
         where = f"You left off in **{lesson} {progress.course.name_of(lesson)}**."
         lines.append(f"{where} Go on with {' or '.join(links)}." if links else where)
-    if newer := material.updates(folder):
+    if newer := copying.updates(folder):
         lines.append("These notebooks hold your work, so they were kept. Each link opens the newer version:")
         paths = {name: quote(path.relative_to(folder).as_posix()) for name, path in sorted(newer.items())}
         lines.append(", ".join(f"[`{name}`]({to})" for name, to in paths.items()))

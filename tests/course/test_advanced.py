@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import parlab
-from parlab.course import material, store
+from parlab.course import copying, material, store
 from parlab.course.grading import certificate
 from parlab.course.syllabus import PROGRESS_FILE, load_course
 from tests.course.learners import take_quiz
@@ -33,7 +33,7 @@ def test_it_has_its_own_map_and_certificate_and_leaves_the_core_marks_alone(cli)
 
 
 def test_an_instructors_lesson_13_stays_theirs(folder):
-    material.refresh(folder, material.ROOT)
+    copying.refresh(folder, material.ROOT)
     shutil.copytree(RELEASED / "instructor", folder, dirs_exist_ok=True)
     shutil.copy(RELEASED / "instructor-full.json", PROGRESS_FILE)
     (folder / "notebooks/13_our_cluster_and_its_queues.ipynb").touch()

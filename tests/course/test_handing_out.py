@@ -7,7 +7,7 @@ import nbformat
 import pytest
 
 import parlab
-from parlab.course import material, store
+from parlab.course import copying, material, store
 from parlab.course.resuming import opening
 from parlab.course.syllabus import load_course
 from tests.course.classroom import COURSE, NOTEBOOK, progress
@@ -64,7 +64,7 @@ def test_it_opens_the_tour_and_later_the_map_where_the_learner_left_off(folder, 
 
 @pytest.mark.usefixtures("rewritten")
 def test_the_map_follows_a_learner_into_the_advanced_course(folder):
-    material.refresh(folder, material.ROOT)
+    copying.refresh(folder, material.ROOT)
     store.note_lesson("13")
     where, shown = opened(folder)
     assert "13_long_context.ipynb" in where.source and 'course="advanced"' in shown.source

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from parlab.course import material
+from parlab.course import copying
 from parlab.course.syllabus import load_course
 from parlab.ranks.settings import load_settings
 
@@ -36,4 +36,4 @@ def test_the_course_file_and_an_instructors_quiz(folder):
 
 
 def test_a_course_folders_record_still_tells_which_notebooks_are_untouched(folder):
-    assert material.refresh(folder)["notebooks/00_tour.ipynb"] == folder / "notebooks/00_tour.ipynb"
+    assert copying.refresh(folder)["notebooks/00_tour.ipynb"] == folder / "notebooks/00_tour.ipynb"

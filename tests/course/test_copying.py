@@ -3,7 +3,8 @@ import json
 import nbformat
 import pytest
 
-from parlab.course.material import MANIFEST, refresh
+from parlab.course.copying import refresh
+from parlab.course.material import MANIFEST
 
 LESSON, EXERCISE = "notebooks/00_tour.ipynb", "exercises/01_collectives.ipynb"
 
