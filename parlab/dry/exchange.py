@@ -16,6 +16,7 @@ from parlab.comm.diagnosis.matching import describe
 from parlab.comm.transports.base import REDUCTIONS
 from parlab.dry.hollow import is_known
 from parlab.dry.kernels import MOST_RANDOM_FLOATS
+from parlab.dry.replay import HANG_ADVICE
 from parlab.ranks import packing
 from parlab.timeline.events import Call
 
@@ -94,8 +95,7 @@ class Exchange:
         while not path.exists():
             if self._is_stuck():
                 raise Stuck(
-                    f"{describe(call)} waits for rank {sender}, which never makes that call. "
-                    "Run a small version with parlab.run, which explains a hang."
+                    f"{describe(call)} waits for rank {sender}, which never makes that call. {HANG_ADVICE}"
                 )
             time.sleep(0.01)
         return pickle.loads(path.read_bytes())

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import combinations, permutations
 from typing import TYPE_CHECKING
 
-from parlab.comm.diagnosis.matching import describe
+from parlab.comm.diagnosis.matching import describe, disagreement, mismatch_error
 from parlab.errors import DeadlockError, MismatchError
 from parlab.planner.kernels import Costs
+from parlab.scripts.names import RangeName
 from parlab.timeline import clocks
-from parlab.timeline.events import POINT_TO_POINT, Call
+from parlab.timeline.events import Call
 
 if TYPE_CHECKING:
     from parlab.dry.result import RankReport
@@ -22,7 +24,7 @@ _LIKE = {
     "scatter": "all_gather",
     "barrier": "all_reduce",
 }
-_ADVICE = "Run a small version with parlab.run, which explains a hang."
+HANG_ADVICE = "Run a small version with parlab.run, which explains a hang."
 
 
 class Prices:
@@ -39,29 +41,29 @@ class Prices:
 
 
 def check_calls(reports: Sequence[RankReport]) -> None:
-    """No rank waits for another in a dry run, so calls that would hang or disagree show only now."""
-    by_rank = {report.rank: report for report in reports}
-    for report in reports:
+    """No rank waits for another in a dry run, so calls that would hang or disagree show only now.
+
+    Only the ranks that were run are compared, since nothing is known of the others' calls.
+    """
+    for report, other in combinations(reports, 2):
+        for key, call in report.calls.items():
+            if key in other.calls:
+                _check_agreement(call, other.calls[key])
+    # Ranks are stopped at different places after the step, so only the step's own calls must have partners.
+    for report, other in permutations(reports, 2):
         for call in (event for event in report.events if isinstance(event, Call)):
-            for other in (by_rank[rank] for rank in by_rank if rank != call.rank and rank in call.members):
-                theirs = other.calls.get(call.key)
-                mine = f"rank {call.rank} calls {describe(call)} at {call.site}"
-                if theirs is None:
-                    raise DeadlockError(f"{mine}, and rank {other.rank} never makes that call. {_ADVICE}")
-                if field := _difference(call, theirs):
-                    raise MismatchError(
-                        f"The calls differ in {field}: {mine}, and rank {other.rank} calls {describe(theirs)} "
-                        f"at {theirs.site}.",
-                        field,
-                    )
+            if call.key not in other.calls and other.rank in call.members:
+                raise DeadlockError(
+                    f"rank {call.rank} calls {describe(call)} at {call.site}, "
+                    f"and rank {other.rank} never makes that call. {HANG_ADVICE}"
+                )
 
 
-def _difference(call: Call, other: Call) -> str:
-    if call.kind != other.kind and call.kind not in POINT_TO_POINT:
-        return "kind"
-    if call.dtype != other.dtype:
-        return "dtype"
-    return "size" if call.elements != other.elements and call.kind != "all_to_all" else ""
+def _check_agreement(*pair: Call) -> None:
+    calls = [call._replace(label="") if isinstance(call.label, RangeName) else call for call in pair]
+    if field := disagreement(*calls):
+        place = f"A real run would stop where rank {calls[0].rank} calls {describe(calls[0])}"
+        raise MismatchError(f"{place}: {mismatch_error(calls, field)}", field)
 
 
 def replay(reports: Sequence[RankReport], costs: Costs) -> clocks.Drawing:
@@ -73,5 +75,5 @@ def replay(reports: Sequence[RankReport], costs: Costs) -> clocks.Drawing:
     if drawing.stuck:
         calls = ((reports[row].rank, reports[row].calls[key]) for row, key in sorted(drawing.stuck.items()))
         waits = "; ".join(f"rank {rank} in {describe(call)} at {call.site}" for rank, call in calls)
-        raise DeadlockError(f"The ranks would wait for each other: {waits}. {_ADVICE}")
+        raise DeadlockError(f"The ranks would wait for each other: {waits}. {HANG_ADVICE}")
     return drawing

@@ -3,6 +3,7 @@
 running    starts the ranks, and runs the script on each as `__main__`
 phases     finds forward, backward, the optimizer and the steps
 memory     measures live tensors by kind
+names      marks the labels that come from `record_function`
 children   notices a script that starts ranks of its own
 """
 

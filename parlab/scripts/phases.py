@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,6 +27,7 @@ from parlab.comm.recording import annotate, recorder
 from parlab.parallel._support.block_names import NamedBlock, named_blocks
 from parlab.parallel._support.nested import tensors_in
 from parlab.scripts.memory import ScriptMeter
+from parlab.scripts.names import RangeName
 
 STEP_ENDS = ("optimizer", "schedule", "backward")  # the first of these that a script has ends its steps
 METERED_STEPS = 3  # the optimizer makes its state in the first, and DDP makes its buckets again in the second
@@ -76,7 +77,7 @@ class PhaseFinder:
         self._in_phase = True
         self._recorder.enter(outer._replace(kind=kind, name=outer.name or kind))
         try:
-            with self._meter.during(kind) if self._meter else ExitStack():
+            with self._meter.during(kind) if self._meter else nullcontext():
                 yield
         finally:
             self._in_phase = False
@@ -158,7 +159,7 @@ class PhaseFinder:
             outer = self._recorder.span
             vars(named).setdefault("_parlab_outer", []).append((outer, self._recorder.default_label))
             self._recorder.enter(outer._replace(name=named.name))
-            self._recorder.default_label = named.name
+            self._recorder.default_label = RangeName(named.name)
         return enter(named)
 
     def _leave_range(self, leave: Callable, named: Any, *error: Any) -> Any:

@@ -111,6 +111,48 @@ def test_calls_that_disagree_raise(hangs, error):
         parlab.dry_run(disagrees, hangs, cluster=TWO)
 
 
+def differs_in(field):
+    rank, world, x = dist.get_rank(), dist.get_world_size(), torch.randn(100)
+    if field == "reduction":
+        dist.all_reduce(x, dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)
+    if field == "root":
+        dist.broadcast(x, src=rank)
+    if field == "label":
+        with parlab.label(f"bucket {rank}"):
+            dist.all_reduce(x)
+    if field == "size":  # each rank expects as much as it sends
+        dist.all_to_all_single(*torch.randn(2, world * (100 + rank)))
+    with parlab.step():  # what comes before the step is checked too
+        dist.all_reduce(x)
+
+
+@pytest.mark.parametrize(
+    "field", ["label", *(pytest.param(f, marks=long) for f in ("reduction", "root", "size"))]
+)
+def test_a_dry_run_refuses_what_a_real_run_refuses(field):
+    with pytest.raises(
+        MismatchError, match=f"ranks 0 and 9 made calls that pair up, but differ in {field}"
+    ) as caught:
+        parlab.dry_run(differs_in, field, cluster=MANY, ranks=[0, 9])
+    assert caught.value.field == field
+
+
+def trades_unevenly():
+    rank, world = dist.get_rank(), dist.get_world_size()
+    sends, receives = torch.arange(world) % 3 + rank, torch.empty(world, dtype=torch.long)
+    with torch.profiler.record_function(f"rank {rank}'s turn"):
+        dist.all_to_all_single(receives, sends)
+        arriving, leaving = torch.empty(int(receives.sum()), 8), torch.randn(int(sends.sum()), 8)
+        dist.all_to_all_single(arriving, leaving, receives.tolist(), sends.tolist())
+
+
+def test_ranks_may_differ_in_their_shares_of_an_all_to_all_and_in_the_names_of_their_ranges():
+    dry = parlab.dry_run(trades_unevenly, cluster=MANY, ranks=[0, 9])
+    first, other = dry.calls(0)[-1], dry.calls(9)[-1]
+    assert (first.label, other.label) == ("rank 0's turn", "rank 9's turn")
+    assert (first.splits[1][9], other.splits[1][0]) == (9 * 8, 0)
+
+
 def passes_on(stride):
     rank, x = dist.get_rank(), torch.randn(2**20)
     if rank >= stride:
