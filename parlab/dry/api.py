@@ -105,8 +105,7 @@ def dry_train(
     running = _chosen(ranks, cluster) or (
         list(range(cluster.gpus)) if is_small else layout.group("pp", first)
     )
-    axes = sum(size > 1 for size in (layout.data, layout.tp, layout.pp, layout.ep, layout.cp))
-    room = _room(cluster, axes)
+    room = _room(cluster, layout)
     reports = _launch(
         _train, (model, batch, samples, layout, options), cluster, running, room, False, timeout
     )
@@ -127,7 +126,7 @@ def _program(
 ) -> DryRun:
     _check_cluster(cluster)
     check_whole(steps=steps)
-    world, room = cluster.gpus, _room(cluster, cluster.gpus > 1)
+    world, room = cluster.gpus, _room(cluster, Layout(dp=cluster.gpus))
     running = _chosen(ranks, cluster) or list(range(world if world <= SMALL_WORLD else 1))
     call = (steps, join, fn, args)
     reports = _launch(_run, call, cluster, running, room, ranks is None, timeout)
@@ -161,9 +160,8 @@ def _chosen(ranks: Iterable[int] | None, cluster: Cluster) -> list[int]:
     return sorted(set(map(int, chosen)))
 
 
-def _room(cluster: Cluster, axes: int) -> float:
-    """As in the planner, CUDA and each axis' communication take some of a GPU's memory."""
-    return cluster.gpu.memory - Costs(cluster).constants.runtime * (1 + axes)
+def _room(cluster: Cluster, layout: Layout) -> float:
+    return cluster.gpu.memory - Costs(cluster).runtime(layout)
 
 
 def _launch(

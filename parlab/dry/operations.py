@@ -196,9 +196,11 @@ class Operations(_torch.DispatchMode):
         if is_known(chosen) or chosen.numel() > kernels.MOST_INTEGERS:
             return result
         given = dict(zip(_torch.arguments_of(func), args, strict=False)) | kwargs
-        among = scores.size(given.get("dim") or _CHOICES[func.overloadpacket.__name__]) if scores.dim() else 1
-        dim = given.get("dim", -1) if isinstance(result, tuple) else -1
-        chosen = self._counted(self.stand_ins.choices(chosen, dim, among).to(CPU))
+        dim = _CHOICES[func.overloadpacket.__name__] if given.get("dim") is None else given["dim"]
+        among = scores.size(dim) if scores.dim() else 1
+        chosen = self._counted(
+            self.stand_ins.choices(chosen, dim if isinstance(result, tuple) else -1, among).to(CPU)
+        )
         return (result[0], chosen) if isinstance(result, tuple) else chosen
 
     def _describe(self) -> str:

@@ -6,15 +6,12 @@ import fcntl
 import gc
 import json
 import os
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -24,14 +21,10 @@ from parlab.dry.operations import Operations
 from parlab.dry.rank import DryRank, Order
 from parlab.dry.result import RankReport
 from parlab.layout import Layout
-from parlab.parallel._support.data.local_weights import LocalWeights
-from parlab.parallel._support.shard import set_shard_info, shard_info
+from parlab.parallel._support.data.local_weights import Host, LocalWeights
 from parlab.parallel.memory import making
-from parlab.planner.step import HOST_BANDWIDTH
 from parlab.schedules import BUILTINS, schedule
 from parlab.schedules.messages import program
-from parlab.training import job as jobs
-from parlab.training import validate
 from parlab.training.batches import Batch, Microbatch, count_samples
 from parlab.training.job import Job
 from parlab.training.tensor_plan import Plan, plan_for
@@ -84,22 +77,14 @@ def _repeated(batch: Batch, samples: int) -> Batch:
 def _checked_job(
     operations: Operations, folder: Path, model: nn.Module, batch: Batch, layout: Layout, options: dict
 ) -> Job:
-    """As `train` checks it. But the model needs no first values, and a large one is tried on shapes alone."""
+    """As `train` checks it, except that a large model is tried on shapes alone."""
     is_small = sum(parameter.numel() for parameter in model.parameters()) <= TRIED_WITH_VALUES
 
     def on_shapes(*args: Any) -> Any:
-        with (
-            operations,
-            operations.on_host("trial", 1),
-            mock.patch.object(operations.stand_ins, "trusting", True),
-            mock.patch.object(validate, "plan_for", partial(_shared_plan, folder)),
-        ):
-            return check_layout(*args)
+        with operations, operations.on_host("trial", 1), operations.stand_ins.trusted():
+            return check_layout(*args, find_tp_plan=partial(_shared_plan, folder))
 
-    with mock.patch.multiple(
-        jobs, initialisers=mock.DEFAULT, check_layout=check_layout if is_small else on_shapes
-    ):
-        return Job(model, [batch], layout, **options)
+    return Job(model, [batch], layout, **options, check=check_layout if is_small else on_shapes)
 
 
 def _shared_plan(
@@ -119,7 +104,7 @@ class DryTrainer(Trainer):
         super().__init__(job)
         self._operations, memory, weights = operations, operations.memory, self.runner.weights
         operations.places.name(_torch.uncompiled(job.model))
-        self._measured_step = -1  # the dry run's own meter sees every step
+        self.measured_step = -1  # the dry run's own meter sees every step
         memory.parameters.update([*weights.whole, *weights.shards, *weights.masters])
         memory.count("gathered", weights.whole)
         memory.count("optimizer_state", weights.masters)
@@ -136,8 +121,7 @@ class DryTrainer(Trainer):
         if count_samples(batch) % pieces or (pipeline and not is_ours):
             return self.train([batch])
         self.job = copy(job)
-        self.job.layout = copy(layout)
-        vars(self.job.layout)["microbatches"] = 1
+        self.job.layout = layout.resized(microbatches=1)
         if pipeline:
             whole = pipeline.schedule, pipeline.posts
             pipeline.schedule = schedule(layout.schedule, layout.pp, 1, layout.chunks)
@@ -148,7 +132,7 @@ class DryTrainer(Trainer):
         if pipeline:
             pipeline.schedule, pipeline.posts = whole
 
-    def _share_out(self, batch: Batch) -> tuple[Batch, list[Microbatch]]:
+    def share_out(self, batch: Batch) -> tuple[Batch, list[Microbatch]]:
         with _torch.outside_dispatch_modes():  # the host cuts the batch
             floats = any(t.is_floating_point() for t in _torch.tree_leaves(batch) if isinstance(t, Tensor))
             if not floats:
@@ -162,40 +146,20 @@ class DryTrainer(Trainer):
         def apart(tensor: Tensor) -> Tensor:
             return tensor.contiguous() if tensor.dim() and tensor.stride(0) == 0 else tensor
 
-        batch, pieces = super()._share_out(batch)
+        batch, pieces = super().share_out(batch)
         return batch, _torch.tree_map_only(Tensor, apart, pieces)
 
-    def _exact_means(self, batch: Batch, piece: Microbatch) -> AbstractContextManager[Any]:
+    def exact_means(self, batch: Batch, piece: Microbatch) -> AbstractContextManager[Any]:
         return nullcontext()  # it only scales the loss
 
-    def _update(self) -> float:
+    def update(self) -> float:
         with self._operations.memory.during("optimizer"):
-            return super()._update()
+            return super().update()
 
 
 def _keep_masters_on_host(operations: Operations) -> None:
     """A dry rank's device is the CPU too, so the runner cannot tell the two apart. This tells it."""
-    cluster = operations.costs.cluster
-    operations.host_bandwidth = HOST_BANDWIDTH / min(cluster.per_node, cluster.gpus)
-    pcie = cluster.gpu.pcie * operations.costs.constants.link
-    over_pcie = operations.on_host("copy to or from the host", 2 * pcie)  # a copy counts each byte twice
-
-    def master_of(weights: LocalWeights, shard: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
-        if not shard.requires_grad:
-            return shard
-        master = nn.Parameter(torch.empty_like(shard, dtype=dtype))
-        set_shard_info(master, shard_info(shard))
-        return master
-
-    def move_gradients(weights: LocalWeights) -> None:
-        for shard, master in zip(weights.shards, weights.masters, strict=True):
-            if shard.grad is not None:
-                master.grad, shard.grad = shard.grad.to(master.dtype, copy=True), None
-
-    patched: dict[str, Callable] = {
-        "_master_of": master_of,
-        "move_gradients_to_masters": move_gradients,
-        "copy_masters_to_shards": LocalWeights.copy_masters_to_shards,
-    }
-    for name, method in patched.items():
-        setattr(LocalWeights, name, over_pcie(method))
+    operations.host_bandwidth = operations.costs.host_bandwidth
+    bandwidth = 2 * operations.costs.pcie  # a copy counts each byte twice
+    over_pcie = partial(operations.on_host, "copy to or from the host", bandwidth)
+    LocalWeights.host = Host(is_modelled=True, link=over_pcie)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-import os
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from parlab import _torch
+from parlab._refusals import is_ours
 from parlab.comm.recording import call_sites
 from parlab.dry.hollow import is_known
 
 MOST_READS = 20_000  # at one line; more is a loop that waits for a value to change
-_PARLAB = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_EVEN = "Choices by topk or argmax are spread evenly, so every expert gets the same load."
 
 
 class NoValueError(RuntimeError):
@@ -34,13 +36,22 @@ def refuse(what: str) -> NoValueError:
 class StandIns:
     def __init__(self) -> None:
         self.notes: dict[str, None] = {}  # in order, each once
-        self.trusting = False  # during parlab's own trials of a model, which then compare only shapes
+        self.trusting = False
         self._reads: Counter[str] = Counter()
         self._guard_reads()
 
+    @contextmanager
+    def trusted(self) -> Iterator[None]:
+        """For parlab's own trials of a model: every test passes, so they compare only shapes."""
+        self.trusting = True
+        try:
+            yield
+        finally:
+            self.trusting = False
+
     def note(self, words: str) -> None:
         """Our runners' own reads are no news to the user."""
-        if not self.trusting and not call_sites.caller_file().startswith(_PARLAB):
+        if not self.trusting and not is_ours(call_sites.caller_file()):
             site, source = call_sites.caller()
             self.notes[f"{site}: `{source}` {words}"] = None
             self._reads[site] += 1
@@ -54,7 +65,7 @@ class StandIns:
         if dtype.is_floating_point or dtype.is_complex:
             self.note("reads a tensor that has no values, and got nan.")
             return math.nan
-        if not call_sites.caller_file().startswith(_PARLAB):
+        if not is_ours(call_sites.caller_file()):
             raise refuse("a whole number that comes from the model")
         return 1  # our runners only ask whether a gradient was used
 
@@ -65,9 +76,7 @@ class StandIns:
     def choices(self, like: Tensor, dim: int, among: int) -> Tensor:
         """The indices from a `topk` or an `argmax`: each row takes the next ones in turn."""
         if not self.trusting:
-            self.notes["Choices by topk or argmax are spread evenly, so every expert gets the same load."] = (
-                None
-            )
+            self.notes[_EVEN] = None
         rows = like.movedim(dim, -1).shape if like.dim() else ()
         return (torch.arange(like.numel(), device="cpu") % among).view(rows).movedim(-1, dim).contiguous()
 

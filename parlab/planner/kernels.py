@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from parlab.layout import Layout
 from parlab.planner.constants import FITTED, Constants
-from parlab.planner.hardware import Cluster, CommCost, Placement, ring
+from parlab.planner.hardware import PER_HOST, Cluster, CommCost, Placement, ring
 
 PRECISIONS = {"fp32": 4, "tf32": 4, "bf16": 2, "fp16": 2, "fp8": 2}  # bytes in an activation
 TILE, DEEP = 256 * 128, 8192  # the numbers in a tile of a result; the longest sum that one core does alone
 DIAGONAL = 64  # masked scores that each query computes all the same, since attention works in tiles
+HOST_BANDWIDTH = 200e9  # of a host's memory, which limits an optimizer that runs there
 SOFTMAX = 16  # a score's exponential takes as long as this many more features in its head
 
 
@@ -35,6 +37,21 @@ class Costs:
         The host is taken to spend as long on a fused kernel as on the operations that it replaces.
         """
         return self.constants.dispatch / self.constants.unfused
+
+    @property
+    def host_bandwidth(self) -> float:
+        """One GPU's share of the bytes a second that its host's memory moves."""
+        return HOST_BANDWIDTH / min(self.cluster.per_node, self.cluster.gpus, PER_HOST)
+
+    @property
+    def pcie(self) -> float:
+        """The bytes a second that a copy to or from the host reaches."""
+        return self.cluster.gpu.pcie * self.constants.link
+
+    def runtime(self, layout: Layout) -> float:
+        """The bytes of a GPU that CUDA and each axis' communication take."""
+        sizes = layout.dp, layout.fsdp, layout.tp, layout.pp, layout.ep, layout.cp
+        return self.constants.runtime * (1 + sum(size > 1 for size in sizes))
 
     def best_rate(self, precision: str = "bf16") -> float:
         """FLOP/s of the GPU's best measured matmul. The gain of fp8 is left to `matmul`."""

@@ -116,13 +116,12 @@ def peak(job: Workload, share: Share, in_flight: float) -> dict[str, float]:
         (held["gradients"], 0, *_stepping(job, share, owned)),
     ]
     gradients, activations, gathered, scratch = max(moments, key=sum)
-    axes = sum(size > 1 for size in (layout.dp, layout.fsdp, layout.tp, layout.pp, layout.ep, layout.cp))
     return held | {
         "gradients": gradients,
         "activations": activations,
         "gathered": gathered,
         "scratch": scratch,
-        "runtime": job.constants.runtime * (1 + axes),
+        "runtime": job.costs.runtime(layout),
     }
 
 

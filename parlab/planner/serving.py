@@ -74,7 +74,7 @@ def serve(
     )
     calls = CommCost().plus(job.call("all_reduce", batch * shape.width * job.word, tp), 2 * shape.layers + 1)
     weights = (blocks + experts + head + (0 if shape.tied else embedding)) * weight_bytes
-    memory = {"parameters": weights, "kv_cache": cache, "runtime": job.constants.runtime * min(tp, 2)}
+    memory = {"parameters": weights, "kv_cache": cache, "runtime": job.costs.runtime(job.layout)}
     time = {"weights": max(moving(job, read), arithmetic), "cache": moving(job, cache)}
     time |= {"kernels": shape.layers * KERNELS * job.constants.launch * GRAPHED, "tp": calls.seconds}
     return Serving(shape, cluster, batch, context, memory, time, calls)

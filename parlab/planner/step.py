@@ -15,14 +15,13 @@ from parlab.planner import compute, memory, report
 from parlab.planner.constants import EXPECTED_ERROR
 from parlab.planner.export import tool_named
 from parlab.planner.gradients import data_parallel
-from parlab.planner.hardware import PER_HOST, Cluster, CommCost
+from parlab.planner.hardware import Cluster, CommCost
 from parlab.planner.shapes import ModelShape, as_shape
 from parlab.planner.workload import Workload
 from parlab.schedules.simulator import simulate, times
 from parlab.timeline.line import COMMUNICATION, Bar, Timeline
 
 ADAM_BYTES = 40  # bytes a parameter: read the gradient to clip it, then read and write weight and moments
-HOST_BANDWIDTH = 200e9  # of a host's memory, which limits an optimizer that runs there
 
 
 def estimate(
@@ -274,8 +273,7 @@ class Estimate:
     @cached_property
     def _optimizer(self) -> float:
         if self.job.offload:
-            sharing = min(self.cluster.per_node, self.cluster.gpus, PER_HOST)
-            return self._updated * ADAM_BYTES * sharing / HOST_BANDWIDTH
+            return self._updated * ADAM_BYTES / self.job.costs.host_bandwidth
         return compute.moving(self.job, self._updated * ADAM_BYTES)
 
     @cached_property
@@ -288,5 +286,5 @@ class Estimate:
             costs["tied"] = job.call("all_reduce", nbytes, 2, layout.ranks // layout.pp * (layout.pp - 1))
         if job.offload:
             nbytes = self._updated * (job.gradient_word + job.word)
-            costs["offload"] = CommCost(0, nbytes / job.cluster.gpu.pcie / job.constants.link, nbytes)
+            costs["offload"] = CommCost(0, nbytes / job.costs.pcie, nbytes)
         return costs

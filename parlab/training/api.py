@@ -23,7 +23,7 @@ from parlab.ranks.torchrun import launched_rank
 from parlab.training import saving, torchrun
 from parlab.training.batches import collect
 from parlab.training.gradient_hooks import hooks_of
-from parlab.training.job import Job, check_model
+from parlab.training.job import Job, check_first_values, check_model
 from parlab.training.launched import launch
 from parlab.training.result import Trained
 from parlab.training.saving import Folder
@@ -79,6 +79,7 @@ def train(
 
     def prepare() -> tuple[Job, BatchStream]:
         check_model(model)
+        check_first_values(model)
         first_step = saving.step_to_resume(resume_from, model)
         stream = BatchStream(batches, steps, first_step)
         if not stream.first:

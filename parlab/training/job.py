@@ -53,8 +53,9 @@ class Job:
     has_own_weights: bool = False  # each rank built its own model, as under torchrun
     data_warning: str = ""
     users_model: InitVar[nn.Module | None] = None  # where `model` is a copy of it on the CPU
+    check: InitVar[Callable[..., Any]] = check_layout  # a dry run tries a large model on shapes alone
 
-    def __post_init__(self, users_model: nn.Module | None) -> None:
+    def __post_init__(self, users_model: nn.Module | None, check: Callable[..., Any]) -> None:
         check_model(self.model)
         self._check_options()
         self._choose_loss()
@@ -71,7 +72,7 @@ class Job:
         if layout.stage == 3:
             choose_units(model, layout.wrap, layout.prefetch, self.dtype)
         loss: Any = self.model.loss if self.loss is None else self.loss
-        self.tp_plan, self.cut, self.context_plan = check_layout(
+        self.tp_plan, self.cut, self.context_plan = check(
             model, self.batches, layout, self.tp_plan, loss, self.evaluate
         )
         self._decide_on_the_check()
@@ -159,6 +160,10 @@ def check_model(model: nn.Module) -> None:
         raise ValueError("The model has lazy layers with no shape yet. Call it once on a batch first.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("The model has no parameter to train. Unfreeze some with requires_grad_(True).")
+
+
+def check_first_values(model: nn.Module) -> None:
+    """Refuse a model on the meta device that has no way to give its weights values."""
     for name, module in model.named_modules():
         if any(tensor.is_meta for tensor in own_tensors(module).values()):
             initialisers(model, name, module)

@@ -48,7 +48,10 @@ def plain_pytorch() -> Iterator[None]:
 
 
 class Trainer:
-    """One rank's part of a job. Call `train` for each chunk of batches, and then `finish`."""
+    """One rank's part of a job. Call `train` for each chunk of batches, and then `finish`.
+
+    A dry run's subclass replaces `measured_step`, `share_out`, `exact_means` and `update`.
+    """
 
     @plain_pytorch()
     def __init__(self, job: Job, report: Report | None = None) -> None:
@@ -58,7 +61,7 @@ class Trainer:
         self.history = History()
         self.memory: Memory | None = None
         # The meter slows a step, so it watches just one: the first that begins with the optimizer's state.
-        self._measured_step = job.first_step + min(1, len(job.batches) - 1)
+        self.measured_step = job.first_step + min(1, len(job.batches) - 1)
 
         gradient_hooks.remove_hooks(job.model)
         average_balance(job.model, job.layout.microbatches)  # the runners average over the data ranks
@@ -131,9 +134,9 @@ class Trainer:
         torch.manual_seed(hash((job.seed, self.step, *place)))
         if job.lr_schedule:
             optimizers.set_rates(self.optimizer, self._base_rates, job.lr_schedule(self.step))
-        batch, pieces = self._share_out(batch)
+        batch, pieces = self.share_out(batch)
         self.routing.begin_step()
-        measured = self.step == self._measured_step
+        measured = self.step == self.measured_step
         metered = measured or job.memory_cap is not None
         metering = self.runner.meter(self.optimizer, job.memory_cap, job.layout) if metered else nullcontext()
         with annotate.step(), metering as meter:
@@ -143,7 +146,7 @@ class Trainer:
             if meter:
                 state, process = meter.read(), psutil.Process().memory_info().rss
                 meter.unclaimed = "scratch"
-            squares = self._update()
+            squares = self.update()
             if meter and measured:
                 state["optimizer_state"] = meter.read()["optimizer_state"]  # a first update makes it
                 step = self.step - job.first_step
@@ -151,7 +154,7 @@ class Trainer:
         self.history.squared_norms.append(squares)
         return self._my_part(loss)
 
-    def _share_out(self, batch: Batch) -> tuple[Batch, list[Microbatch]]:
+    def share_out(self, batch: Batch) -> tuple[Batch, list[Microbatch]]:
         """The batch as its loss is taken, and this rank's pieces of it."""
         context = self.context
         if context:
@@ -180,7 +183,7 @@ class Trainer:
             parts.append(loss.detach())
         return torch.stack(parts).sum()
 
-    def _update(self) -> float:
+    def update(self) -> float:
         """Returns this rank's part of the gradient's squared norm, before clipping."""
         with annotate.span("optimizer", "optimizer"):
             self.runner.before_update()
@@ -202,7 +205,7 @@ class Trainer:
             module.training = False
         parts = []
         with annotate.span("evaluation"), self.runner.deferred() if self.pipeline else nullcontext():
-            for batch, pieces in map(self._share_out, self.job.evaluate):
+            for batch, pieces in map(self.share_out, self.job.evaluate):
                 if self.pipeline:
                     loss = self._run_pipeline(self.pipeline.evaluate, batch, pieces)
                 else:
@@ -215,7 +218,7 @@ class Trainer:
     # The loss of one piece
 
     def _forward(self, batch: Batch, piece: Microbatch) -> Tensor:
-        with self._exact_means(batch, piece):
+        with self.exact_means(batch, piece):
             output = call(self.model, piece.inputs)
             with self.runner.computing_loss():
                 return self._piece_loss(output, piece)
@@ -225,10 +228,10 @@ class Trainer:
             [piece.inputs for piece in pieces],
             [piece.targets for piece in pieces],
             lambda output, _, number: self._piece_loss(output, pieces[number]),
-            around=lambda number: self._exact_means(batch, pieces[number]),
+            around=lambda number: self.exact_means(batch, pieces[number]),
         )
 
-    def _exact_means(self, batch: Batch, piece: Microbatch) -> AbstractContextManager[Any]:
+    def exact_means(self, batch: Batch, piece: Microbatch) -> AbstractContextManager[Any]:
         return nullcontext() if self.job.has_built_in_loss else losses.exact_means(piece, batch)
 
     def _piece_loss(self, output: Any, piece: Microbatch) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
@@ -33,6 +33,7 @@ def check_layout(
     tp_plan: Plan | None,
     loss: Loss,
     held_out: list[Batch],
+    find_tp_plan: Callable[..., Plan] = plan_for,
 ) -> tuple[Plan | None, Cut | Sequence[int] | None, ContextPlan | None]:
     """The tensor-parallel plan, the pipeline's cut, and the context-parallel plan.
 
@@ -42,14 +43,10 @@ def check_layout(
 
     plans: dict[tuple[int, bool], Plan] = {}
 
-    @cache
-    def tensor_fault(tp: int, sequence_parallel: bool) -> str:
-        try:
-            plans[tp, sequence_parallel] = plan_for(model, tp_plan, tp, sequence_parallel, batches[0][0])
-        except ValueError as error:
-            return str(error)
-        return ""
+    def check_tensors(tp: int, sequence_parallel: bool) -> None:
+        plans[tp, sequence_parallel] = find_tp_plan(model, tp_plan, tp, sequence_parallel, batches[0][0])
 
+    tensor_fault = cache(partial(_fault, check_tensors))
     cuts: list[Cut | Sequence[int]] = []
 
     def check_stages(layout: Layout) -> None:

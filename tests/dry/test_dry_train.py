@@ -7,7 +7,7 @@ import parlab
 from parlab import Layout
 from parlab.dry import model_of
 from parlab.models import Decoder
-from parlab.planner import Cluster
+from parlab.planner import Cluster, estimate
 from parlab.views.dry import memory_timeline, operations_table, roofline
 
 long = pytest.mark.long
@@ -63,6 +63,16 @@ def test_offload_moves_the_optimizers_state_off_the_gpu(sharded):
     assert "optimizer_state" not in offloaded.memory[0]
     assert sharded.peak - offloaded.peak == pytest.approx(sharded.memory[0]["optimizer_state"], rel=0.05)
     assert offloaded.step_time > sharded.step_time
+
+
+@long
+def test_the_host_and_the_runtime_cost_what_they_cost_the_planner():
+    tokens = torch.empty(72, 128, dtype=torch.long, device="meta")
+    layout, rack = Layout(dp=9, fsdp=8, offload=True), Cluster("GB200", 72)
+    found = parlab.dry_train(wide(), (tokens, tokens), layout, rack)
+    assert found.room == rack.gpu.memory - estimate("llama3-8b", rack, layout).memory["runtime"]
+    [on_host] = [row for row in found.operations() if row.name == "work on the host"]
+    assert on_host.nbytes / on_host.seconds == pytest.approx(200e9 / 8)  # 8 GPUs share a host, not all 72
 
 
 @long

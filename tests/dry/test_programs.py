@@ -68,6 +68,15 @@ def test_values_get_stated_stand_ins(tmp_path):
         assert any(words in note for note in dry.notes), words
 
 
+def experts_choose():
+    scores = nn.Linear(64, 4)(torch.randn(512, 64))
+    return scores.topk(128, dim=0).indices.flatten().bincount().tolist()
+
+
+def test_choices_are_spread_along_the_dimension_that_is_named():
+    assert parlab.dry_run(experts_choose, cluster=ONE).results[0] == [1] * 512
+
+
 def needs_values(what):
     x = torch.randn(512, 64)
     if what == "int":

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,11 +25,20 @@ from parlab.parallel._support.shard import set_shard_info, shard_info
 from parlab.parallel.memory import MemoryMeter
 
 
+class Host(NamedTuple):
+    """Where offloaded master weights lie. A dry run has a modelled one, apart from the CPU that is its device."""
+
+    is_modelled: bool = False
+    link: Callable[[], AbstractContextManager[None]] = nullcontext  # entered to make them, and for each copy
+
+
 class LocalWeights:
     """Three lists in the order of the model's parameters. Where a weight is not split, its shard is the whole.
 
     Making this puts the model on the rank's device, in `dtype`. Parameters get no memory until `fill`.
     """
+
+    host: ClassVar[Host] = Host()
 
     def __init__(
         self, model: nn.Module, dtype: torch.dtype | None, fp32_gradients: bool, offload: bool
@@ -54,7 +64,8 @@ class LocalWeights:
             for parameter in self.whole + self.shards:
                 if parameter.requires_grad:
                     parameter.grad_dtype = _at_least_fp32(parameter.dtype)
-        self.masters = list(map(self._master_of, self.shards, self._exact_dtypes))
+        with self.host.link():
+            self.masters = list(map(self._master_of, self.shards, self._exact_dtypes))
         pairs = zip(self.shards, self.masters, strict=True)
         self._mastered = [(shard, master) for shard, master in pairs if master is not shard]
         self._frozen = [parameter for parameter in self.whole + self.shards if not parameter.requires_grad]
@@ -71,7 +82,8 @@ class LocalWeights:
     def _master_of(self, shard: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
         """bf16 keeps 8 bits of a weight, so a small update would round away. The optimizer gets an exact copy."""
         device = torch.device("cpu") if self._offload else shard.device
-        if not shard.requires_grad or (shard.dtype, shard.device) == (dtype, device):
+        is_in_place = (shard.dtype, shard.device) == (dtype, device) and not self.host.is_modelled
+        if is_in_place or not shard.requires_grad:
             return shard
         master = nn.Parameter(torch.empty_like(shard, dtype=dtype, device=device))
         set_shard_info(master, shard_info(shard))
@@ -91,13 +103,16 @@ class LocalWeights:
                 master.data.copy_(torch.where(held == master.data.to(held.dtype), master.data, held))
 
     def move_gradients_to_masters(self) -> None:
-        for shard, master in self._mastered:
-            if shard.grad is not None:
-                master.grad, shard.grad = shard.grad.to(master.device, master.dtype), None
+        with self.host.link():
+            for shard, master in self._mastered:
+                if shard.grad is not None:
+                    master.grad = shard.grad.to(master.device, master.dtype, copy=self.host.is_modelled)
+                    shard.grad = None
 
     def copy_masters_to_shards(self) -> None:
-        for shard, master in self._mastered:
-            shard.data.copy_(master.data)
+        with self.host.link():
+            for shard, master in self._mastered:
+                shard.data.copy_(master.data)
         self._versions = _torch.versions(self._editable)
 
     def counted_here(self, group: ProcessGroup | None) -> list[bool]:
