@@ -27,17 +27,15 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.optim import Optimizer
 
 from parlab._files import BadFile, check_version, parse_json, write_atomically
-from parlab.parallel._support import optimizer_state
+from parlab.parallel._support.checkpoint import optimizer_state
+from parlab.parallel._support.checkpoint.boxes import BoxReader, BoxWriter
+from parlab.parallel._support.checkpoint.optimizer_state import Found, Record
+from parlab.parallel._support.checkpoint.together import failing_together
 from parlab.parallel._support.data.runner import Runner
-from parlab.parallel._support.optimizer_state import Entry, Found, Record
 from parlab.parallel._support.shard import ShardInfo, shard_info
-from parlab.parallel._support.together import failing_together
 from parlab.parallel._support.weights import Piece, first_holders
 
 __all__ = ["load", "read_extra", "read_weights", "reserve", "save"]
@@ -80,7 +78,7 @@ def save(
     try:
         with together(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.10, of its own code
-            dcp.save({}, storage_writer=writer, planner=_Saver(entries))
+            dcp.save({}, storage_writer=writer, planner=BoxWriter(entries))
     except (OSError, ValueError):
         if dist.get_rank() == 0:
             shutil.rmtree(folder / name, ignore_errors=True)  # it may be what filled the disk
@@ -100,13 +98,12 @@ def _cut_as_parameters(found: list[Found]) -> list[Found]:
     """A tensor may have its shard's shape by chance, so it must have it on every rank that holds a shard."""
     held = {shard_info(each.parameter).name for each in found}
     everyone = _from_every_rank((held, {each.path for each in found if each.fits}))
-    return [
-        each
-        for each in found
-        if all(
-            each.path in fitting for names, fitting in everyone if shard_info(each.parameter).name in names
-        )
-    ]
+
+    def fits_everywhere(each: Found) -> bool:
+        name = shard_info(each.parameter).name
+        return all(each.path in fitting for names, fitting in everyone if name in names)
+
+    return list(filter(fits_everywhere, found))
 
 
 def _from_every_rank(mine: Any) -> list[Any]:
@@ -178,14 +175,15 @@ def load(folder: Folder, runner: Runner, optimizer: Optimizer, *, settings: bool
         step, reader, stored = _open(folder)
         pieces = runner.pieces()
         _check(folder, stored, pieces)
-        boxes = _BoxReader(reader)
+        boxes = BoxReader(reader)
         records = _records(folder)
+        weights = [(f"model/{box.name}", box, tensor) for box, tensor in pieces]
         if records is None:
-            boxes.read([(f"model/{box.name}", box, tensor) for box, tensor in pieces])
+            boxes.read(weights)
             _load_version_1(optimizer, boxes, stored)
         else:
             restorer = optimizer_state.Restorer(optimizer, records, dist.get_rank(), boxes.new, settings)
-            boxes.read([(f"model/{box.name}", box, tensor) for box, tensor in pieces])
+            boxes.read(weights)  # only now, so that a refused state leaves the weights as they were
             restorer.apply()
     runner.after_update()
     return step
@@ -204,7 +202,7 @@ def _records(folder: Folder) -> list[Record] | None:
         raise ValueError(f"{path} is damaged ({error}). Copy the whole folder again.") from None
 
 
-def _load_version_1(optimizer: Optimizer, boxes: _BoxReader, stored: dict[str, Any]) -> None:
+def _load_version_1(optimizer: Optimizer, boxes: BoxReader, stored: dict[str, Any]) -> None:
     """It holds only tensors and numbers, and no settings."""
     keys: dict[str, list[tuple[str, str]]] = {}
     for kind, name, key in (path.split("/") for path in stored if path.startswith("optimizer")):
@@ -227,7 +225,7 @@ def read_weights(folder: Folder) -> dict[str, Tensor]:
         for path, entry in stored.items()
         if path.startswith("model/")
     }
-    _BoxReader(reader).read([(path, shard_info(tensor), tensor) for path, tensor in whole.items()])
+    BoxReader(reader).read([(path, shard_info(tensor), tensor) for path, tensor in whole.items()])
     return {path.removeprefix("model/"): tensor for path, tensor in whole.items()}
 
 
@@ -235,16 +233,9 @@ def saved_step(folder: Folder, model: nn.Module) -> int:
     """The step that the folder holds, once it is known to fit this plain model."""
     step, _, stored = _open(folder)
     _records(folder)
-    pieces = [(shard_info(parameter, name), parameter.data) for name, parameter in model.named_parameters()]
-    _check(
-        folder,
-        stored,
-        pieces + [(shard_info(buffer, name), buffer) for name, buffer in model.named_buffers()],
-    )
-    known = {
-        f"model/{name}"
-        for name, _ in [*model.named_parameters(), *model.named_buffers(remove_duplicate=False)]
-    }
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    _check(folder, stored, [(shard_info(tensor, name), tensor) for name, tensor in tensors])
+    known = {f"model/{name}" for name, _ in [*tensors, *model.named_buffers(remove_duplicate=False)]}
     if extra := sorted(path for path in stored if path.startswith("model/") and path not in known):
         raise ValueError(
             f"{folder} holds {extra[0]}, which this model lacks. Build the model that was saved."
@@ -290,68 +281,3 @@ def _check(folder: Folder, stored: dict[str, Any], pieces: list[Piece]) -> None:
             raise ValueError(
                 f"{box.name} has shape {box.whole}, but {folder} holds {found}. Use the saved model."
             )
-
-
-def _chunk(box: ShardInfo) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.size))
-
-
-class _Saver(dcp.DefaultSavePlanner):
-    def __init__(self, entries: list[Entry]) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self.entries = {
-            MetadataIndex(path, box.offset): (box, tensor)
-            for path, box, tensor in entries
-            if tensor.numel() or box.size == box.whole
-        }
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        def item(index: MetadataIndex, box: ShardInfo, tensor: Tensor) -> WriteItem:
-            data = TensorWriteData(_chunk(box), TensorProperties(tensor.dtype), torch.Size(box.whole))
-            return WriteItem(index, WriteItemType.SHARD, tensor_data=data)
-
-        self.plan = dcp.SavePlan([item(index, *entry) for index, entry in self.entries.items()])
-        return self.plan
-
-    def lookup_object(self, index: MetadataIndex) -> Tensor:
-        return self.entries[index][1]
-
-
-class _Loader(dcp.DefaultLoadPlanner):
-    def __init__(self, entries: list[Entry]) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self.entries = {MetadataIndex(path, box.offset): (box, t) for path, box, t in entries if t.numel()}
-
-    def create_local_plan(self) -> dcp.LoadPlan:
-        assert self.metadata is not None
-        stored: dict[str, Any] = self.metadata.state_dict_metadata
-        wanted = ((index.fqn, _chunk(box)) for index, (box, _) in self.entries.items())
-        return dcp.LoadPlan(
-            [
-                item
-                for path, box in wanted
-                for item in create_read_items_for_chunk_list(path, stored[path], [box])
-            ]
-        )
-
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self.entries[index][1]
-
-
-class _BoxReader:
-    """Each rank reads for itself."""
-
-    def __init__(self, reader: dcp.FileSystemReader) -> None:
-        self._reader, self._metadata = reader, reader.read_metadata()
-        reader.set_up_storage_reader(self._metadata, is_coordinator=True)
-
-    def read(self, entries: list[Entry]) -> None:
-        planner = _Loader(entries)
-        planner.set_up_planner({}, self._metadata)
-        self._reader.read_data(planner.create_local_plan(), planner).wait()
-
-    def new(self, path: str, box: ShardInfo) -> Tensor:
-        stored: Any = self._metadata.state_dict_metadata[path]
-        tensor = torch.zeros(box.size, dtype=stored.properties.dtype, device="cpu")
-        self.read([(path, box, tensor)])
-        return tensor

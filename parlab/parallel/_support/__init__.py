@@ -1,6 +1,6 @@
 """What makes the strategies robust. A learner need not read any of it.
 
-`data/`, `tensor/` and `pipeline/` each serve one family of strategies. The files beside them serve several:
+`data/`, `tensor/`, `pipeline/` and `checkpoint/` each serve one part of the textbook. These files serve several:
 
     shard, weights             which piece of the whole a parameter is; weights going into a rank and out of it
     exact_buffer               buffers that stay exact under mixed precision
@@ -12,5 +12,4 @@ These serve one module each:
 
     attention_kernel           ring attention
     rerun                      recomputation
-    optimizer_state, together  checkpoints
 """

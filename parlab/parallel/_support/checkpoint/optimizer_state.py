@@ -20,9 +20,6 @@ from torch.optim import Optimizer
 from parlab.comm.recording import annotate
 from parlab.parallel._support.shard import ShardInfo, shard_info
 
-Entry = tuple[
-    str, ShardInfo, Tensor
-]  # a path in the checkpoint, the box that this rank holds, and its values
 Pickled = dict[Any, bytes]
 ReadBox = Callable[[str, ShardInfo], Tensor]
 Record = dict[str, Any]  # one rank's. It is stored, so it holds only built-in types
