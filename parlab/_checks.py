@@ -1,4 +1,4 @@
-"""Checks of numeric arguments. Each takes them by name, as in `check_whole(steps=steps)`, to quote the name."""
+"""Checks of numbers and flags. Each takes them by name, as in `check_whole(steps=steps)`, to quote the name."""
 
 from __future__ import annotations
 
@@ -22,6 +22,12 @@ def check_positive(*, optional: bool = False, **values: Any) -> None:
     for name, value in values.items():
         if not (optional and value is None) and not (_is(value, Real) and value > 0):
             raise _refusal(name, value, "a number above 0", optional)
+
+
+def check_flag(**values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, bool):
+            raise _refusal(name, value, "True or False", optional=False)
 
 
 def _check(values: dict[str, Any], kind: type, noun: str, least: float, most: float, optional: bool) -> None:

@@ -21,7 +21,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Integral
 from typing import Any
 
-from parlab._checks import check_whole
+from parlab._checks import check_flag, check_whole
 
 __all__ = ["Layout"]
 
@@ -65,8 +65,7 @@ class Layout:
         self._check_whole("prefetch", least=0)
         self._check_whole("zero", "chunks", "bucket_bytes", optional=True)
         for name in ("sequence_parallel", "recompute", "overlap", "keep_gathered", "offload"):
-            if not isinstance(getattr(self, name), bool):
-                raise ValueError(f"{name}={getattr(self, name)!r} must be True or False.")
+            check_flag(**{name: getattr(self, name)})
         if self.split is not None:
             counts = tuple(self.split) if isinstance(self.split, list | tuple) else ()
             if not counts or not all(isinstance(count, Integral) and count > 0 for count in counts):

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from parlab._checks import check_whole
 from parlab.comm.recording import annotate
 from parlab.models import text
 from parlab.models.attention import KeyValueCache
@@ -69,9 +70,8 @@ def generate(
     `temperature=0` is greedy. `chat` puts a text prompt in the checkpoint's chat template, if it has one.
     `stream` prints the text as it comes, or is a function to hand it to.
     """
-    for name, count in {"tp": tp, "max_tokens": max_tokens, "top_k": 1 if top_k is None else top_k}.items():
-        if not isinstance(count, int) or count < 1:
-            raise ValueError(f"{name}={count!r} must be a whole number, 1 or more.")
+    check_whole(tp=tp, max_tokens=max_tokens)
+    check_whole(top_k=top_k, optional=True)
     if not (isinstance(temperature, int | float) and 0 <= temperature < math.inf):
         raise ValueError(f"temperature={temperature!r} must be 0 (greedy) or more.")
     if not (isinstance(seed, int) and 0 <= seed < 2**64):

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from parlab import _torch
 from parlab.dry.hollow import on_meta
-from parlab.parallel._support.weights import copy_of
 from parlab.training.batches import Batch, as_pair, checked, count_samples, per_sample_tensors
-from parlab.training.gradient_hooks import hooks_of
+from parlab.training.gradient_hooks import copy_with_hooks
 
 MOST_ELEMENTS = 2**20  # of a batch that is sent whole
 _OPTIONS = ("seed", "lr_schedule")
@@ -39,10 +38,7 @@ def on_meta_device(model: nn.Module) -> nn.Module:
     if all(parameter.is_meta or nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         return model
     shapes = {id(p): nn.Parameter(on_meta(p), p.requires_grad) for p in model.parameters()}
-    copied = copy_of(model, shapes)
-    for name, hooks in hooks_of(model).items():
-        hooks.register_on(copied.get_parameter(name))
-    return copied
+    return copy_with_hooks(model, shapes)
 
 
 def example(batch: Any) -> tuple[Batch, int, list[str]]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from parlab import _torch
 from parlab.dry.hollow import on_meta
+from parlab.parallel._support.nested import tensor_leaves
 from parlab.planner.kernels import Costs
 
 # Results of up to this many elements are really computed, if their inputs have values: masks, positions, counts.
@@ -85,12 +86,12 @@ def work_out(func: Any, args: Sequence[Any], kwargs: dict[str, Any], costs: Cost
     if "device" in arguments and "device" not in list(arguments)[: len(args)]:
         kwargs |= {"device": torch.device("meta")} | ({"pin_memory": None} if "pin_memory" in kwargs else {})
     given = dict(zip(arguments, args, strict=False)) | kwargs
-    changed = _tensors([value for key, value in given.items() if arguments[key]])
+    changed = tensor_leaves([value for key, value in given.items() if arguments[key]])
     before = [tensor.shape for tensor in inputs]
     result = func(*args, **kwargs)
 
     numbers = {id(tensor): at for at, tensor in enumerate(inputs)}
-    made = [tensor for tensor in _tensors(result) if id(tensor) not in numbers]
+    made = [tensor for tensor in tensor_leaves(result) if id(tensor) not in numbers]
 
     def described(value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -116,10 +117,6 @@ class Plain:
 
     def __init__(self, value: Any) -> None:
         self.value = value
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in _torch.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _made(tensor: Tensor) -> Made:

@@ -22,6 +22,7 @@ from parlab.dry.rank import DryRank, Order
 from parlab.dry.result import RankReport
 from parlab.layout import Layout
 from parlab.parallel._support.data.local_weights import Host, LocalWeights
+from parlab.parallel._support.nested import tensor_leaves
 from parlab.parallel.memory import making
 from parlab.schedules import BUILTINS, schedule
 from parlab.schedules.messages import program
@@ -134,7 +135,7 @@ class DryTrainer(Trainer):
 
     def share_out(self, batch: Batch) -> tuple[Batch, list[Microbatch]]:
         with _torch.outside_dispatch_modes():  # the host cuts the batch
-            floats = any(t.is_floating_point() for t in _torch.tree_leaves(batch) if isinstance(t, Tensor))
+            floats = any(t.is_floating_point() for t in tensor_leaves(batch))
             if not floats:
                 return self._own_copies(batch)
         with self._operations.free_of_charge(), making("other"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from parlab.dumps.records import Dump
+from parlab.dumps.records import Dump, is_count
 
 DEFAULT = "0"
 
@@ -43,8 +43,8 @@ class Groups:
 
     def _count_groups(self, dump: Dump) -> None:
         """A name counts all the groups so far, and a local id counts those that this rank is in."""
-        numbered = {int(name): id_ for name, id_ in dump.local_ids.items() if _is_count(name)}
-        unlisted = [name for name in self._seen if name not in self.listed and _is_count(name)]
+        numbered = {int(name): id_ for name, id_ in dump.local_ids.items() if is_count(name)}
+        unlisted = [name for name in self._seen if name not in self.listed and is_count(name)]
         if dump.members.get("") == self.world and not any(numbered.values()):
             # Each new group replaces gloo's one list, so this rank has joined none.
             for name in unlisted:
@@ -55,7 +55,3 @@ class Groups:
                     self._seen[name].add(dump.rank)
                 elif high_id - low_id == 1:
                     self._outside.setdefault(name, set()).add(dump.rank)
-
-
-def _is_count(name: str) -> bool:
-    return name.isdecimal() and len(name) < 10  # a longer one is a hash

@@ -154,11 +154,16 @@ def _record(rank: int, entry: Entry) -> Record:
     return Record(rank, group, kind, entry, finished, peer=int(ends[2]) if ends else None)
 
 
+def is_count(name: str) -> bool:
+    """Whether a group's name is its number among the groups. A longer one is a hash."""
+    return name.isdecimal() and len(name) < 10
+
+
 def _ids_by_order(
     members: dict[str, Any], status: dict[int, Status], known: dict[str, int]
 ) -> dict[str, int]:
     """Only a call links a group's name to its local id. But both count up as groups are made."""
-    if len(members) == len(status) and all(name.isdecimal() and len(name) < 10 for name in members):
+    if len(members) == len(status) and all(map(is_count, members)):
         paired = dict(zip(sorted(members, key=int), sorted(status), strict=True))
         if known.items() <= paired.items():
             return paired

@@ -7,12 +7,14 @@ import os
 import re
 from typing import Any
 
+from parlab._words import printable
+
 _PLUMBING = re.compile(r"[/\\](torch|parlab[/\\]comm|threading\.py|contextlib\.py)([/\\]|$)")
 
 
 def plain(text: str, most: int = 100) -> str:
     """One short line, with nothing that a terminal would obey."""
-    shown = "".join(letter if letter.isprintable() else "?" for letter in text[:most])
+    shown = printable(text[:most])
     return shown + "…" if len(text) > most else shown
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from itertools import groupby
 
+from parlab._words import listed
+from parlab.dumps.groups import DEFAULT
 from parlab.dumps.job import Job, dtype, elements
 from parlab.dumps.records import Record
 from parlab.dumps.text import plain
@@ -21,8 +23,7 @@ def ranks(numbers: Iterable[int]) -> str:
         parts += [f"{run[0]}-{run[-1]}"] if len(run) > 3 else run
     if len(parts) > MOST_RUNS:
         return f"{len(ordered)} ranks ({', '.join(parts[:MOST_RUNS])}, …)"
-    listed = f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else parts[0]
-    return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"
+    return f"{'rank' if len(ordered) == 1 else 'ranks'} {listed(parts)}"
 
 
 def short(call: Record, job: Job) -> str:
@@ -30,9 +31,8 @@ def short(call: Record, job: Job) -> str:
     if not call.point_to_point:
         return f"{plain(call.kind)} #{call.number}"
     peer = job.peer(call)
-    return (
-        f"{call.kind} {'to' if call.kind == 'send' else 'from'} {'an unknown rank' if peer is None else peer}"
-    )
+    direction = "to" if call.kind == "send" else "from"
+    return f"{call.kind} {direction} {'an unknown rank' if peer is None else peer}"
 
 
 def describe(call: Record, job: Job, differs_in: str = "") -> str:
@@ -43,9 +43,8 @@ def describe(call: Record, job: Job, differs_in: str = "") -> str:
         text += f" that sends {call.elements_in:,} and expects {call.elements_out:,} elements"
     elif differs_in == "size":
         text += f" of {elements(call):,} elements"
-    if name == "0" or call.point_to_point:
+    if name == DEFAULT or call.point_to_point:
         return text
+    text += f" in group {plain(name)}"
     purpose = job.groups.purposes.get(name, "")
-    return f"{text} in group {plain(name)}" + (
-        f" ({plain(purpose)})" if purpose not in ("", "undefined") else ""
-    )
+    return text if purpose in ("", "undefined") else f"{text} ({plain(purpose)})"

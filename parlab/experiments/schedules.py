@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +19,7 @@ from parlab.parallel._support.nested import tensors_in
 from parlab.parallel._support.pipeline.cut import Cut
 from parlab.parallel._support.pipeline.replica import copied
 from parlab.parallel._support.shard import shard_info
+from parlab.parallel._support.weights import copy_of
 from parlab.parallel.pipeline import Pipeline, plan_cut
 from parlab.parallel.pipeline.stages import count_layers
 from parlab.ranks import preload, run
@@ -80,7 +80,7 @@ def try_schedule(
         raise ValueError("Give both model= and batch=(inputs, targets), or neither.")
     if (samples := len(next(tensors_in(batch)))) < plan.microbatches:
         raise ValueError(f"A batch of {samples} cannot fill {plan.microbatches} microbatches. Use fewer.")
-    model = copy.deepcopy(model).cpu().eval()  # with dropout, no two runs would agree
+    model = copy_of(model).cpu().eval()  # with dropout, no two runs would agree
     cut = plan_cut(model, plan, batch[0], split)
     loss = loss or getattr(model, "loss", nn.functional.mse_loss)
 

@@ -63,8 +63,7 @@ class ViT(nn.Module):
         super().__init__()
         if patch < 1 or size % patch:
             raise ValueError(f"patch={patch} must divide size={size}.")
-        if layers < 1:
-            raise ValueError(f"layers={layers} must be 1 or more.")
+        check_whole(layers=layers)
 
         def block() -> Block:
             attention = Attention(width, heads, bias=True, dropout=dropout, causal=False)

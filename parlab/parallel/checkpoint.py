@@ -36,7 +36,7 @@ from parlab.parallel._support.checkpoint.optimizer_state import Found, Record
 from parlab.parallel._support.checkpoint.together import failing_together
 from parlab.parallel._support.data.runner import Runner
 from parlab.parallel._support.shard import ShardInfo, shard_info
-from parlab.parallel._support.weights import Piece, first_holders
+from parlab.parallel._support.weights import Piece, first_holders, from_every_rank
 
 __all__ = ["load", "read_extra", "read_weights", "reserve", "save"]
 
@@ -74,7 +74,7 @@ def save(
         entries = [(f"model/{box.name}", box, tensor) for box, tensor in pieces]
         entries += [(path, shard_info(parameter), tensor.detach()) for path, parameter, tensor in boxes]
         writer = dcp.FileSystemWriter(folder / name)
-    records = _from_every_rank(record)
+    records = from_every_rank(record)
     try:
         with together(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # torch 2.10, of its own code
@@ -97,19 +97,13 @@ def check_optimizer(optimizer: Optimizer, sharded: bool) -> None:
 def _cut_as_parameters(found: list[Found]) -> list[Found]:
     """A tensor may have its shard's shape by chance, so it must have it on every rank that holds a shard."""
     held = {shard_info(each.parameter).name for each in found}
-    everyone = _from_every_rank((held, {each.path for each in found if each.fits}))
+    everyone = from_every_rank((held, {each.path for each in found if each.fits}))
 
     def fits_everywhere(each: Found) -> bool:
         name = shard_info(each.parameter).name
         return all(each.path in fitting for names, fitting in everyone if name in names)
 
     return list(filter(fits_everywhere, found))
-
-
-def _from_every_rank(mine: Any) -> list[Any]:
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, mine)
-    return everyone
 
 
 def _as_json(pointer: dict[str, Any]) -> bytes:

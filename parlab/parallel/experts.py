@@ -33,7 +33,7 @@ class AllToAll(torch.autograd.Function):
     ) -> Tensor:
         ctx.way_back = receives, sends, group, f"{name} gradients"
         arrived = rows.new_empty(sum(receives), *rows.shape[1:])
-        with label(f"ep {name}"):
+        with label(name):
             dist.all_to_all_single(arrived, rows.contiguous(), receives, sends, group)
         return arrived
 
@@ -50,14 +50,14 @@ def dispatch(run_mine: Callable, group: ProcessGroup, name: str, rows: Tensor, c
     with label(f"ep {name} counts"):
         dist.all_to_all_single(coming, leaving, group=group)
     sends, receives = leaving.sum(1).tolist(), coming.sum(1).tolist()
-    arrived = AllToAll.apply(rows, sends, receives, group, f"{name} dispatch")
+    arrived = AllToAll.apply(rows, sends, receives, group, f"ep {name} dispatch")
 
     with span(name):
         # Rows arrive sorted by sender, and each expert wants its own together.
         expert = torch.arange(coming.size(1), device=rows.device).repeat(group.size())
         order = expert.repeat_interleave(coming.flatten()).argsort(stable=True)
         answers = run_mine(arrived[order], coming.sum(0).tolist())[order.argsort()]
-    return AllToAll.apply(answers, receives, sends, group, f"{name} return")
+    return AllToAll.apply(answers, receives, sends, group, f"ep {name} return")
 
 
 def shard_experts(model: nn.Module, group: ProcessGroup) -> set[Tensor]:

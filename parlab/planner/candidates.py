@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any
 
 from parlab._quantities import quantity
+from parlab._words import listed
 from parlab.planner.hardware import Cluster
 from parlab.planner.workload import Workload, light_ends
 
@@ -34,11 +35,11 @@ class Candidates:
     def limits(self) -> list[str]:
         """Why the search stops where it does. If it finds no layout, no sizes within these multiply to the GPUs."""
         job, heads = self.job, quantity(self.shape.heads, "heads")
-        cp = f"cp can be {_either(self.cps)}, to divide each sequence into at least {CONTEXT_TOKENS[1]} tokens."
+        cp = f"cp can be {listed(self.cps, 'or')}, to divide each sequence into at least {CONTEXT_TOKENS[1]} tokens."
         if self.context or self.cps == [1]:
             cp = f"cp is {self.context or 1}."
         return [
-            f"tp can be {_either(self.tps)}, to share out {heads} on at most {self.widest} GPUs.",
+            f"tp can be {listed(self.tps, 'or')}, to share out {heads} on at most {self.widest} GPUs.",
             f"pp can be up to {self.deepest}, for {quantity(self.shape.layers, 'blocks')}.",
             cp,
             f"dp × fsdp can be up to {job.batch:,}, since each of those ranks needs a sequence of the batch.",
@@ -105,8 +106,3 @@ class Candidates:
             counts.append(min(sequences // size, self.job.batch // data))
             size = next((larger for larger in sizes if larger >= 2 * size), 0)
         yield from dict.fromkeys(counts)
-
-
-def _either(sizes: list[int]) -> str:
-    *others, last = map(str, sizes)
-    return f"{', '.join(others)} or {last}" if others else last

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from parlab._checks import check_number, check_whole
+from parlab._checks import check_flag, check_number, check_whole
 from parlab.layout import Layout
 from parlab.planner.constants import FITTED, Constants
 from parlab.planner.hardware import Cluster, CommCost, evenly_spaced, ring
@@ -63,8 +63,7 @@ class Workload:
         check_whole(batch=self.batch, sequence=self.sequence, most=1e9)
         check_number(least=0, most=1, frozen=self.frozen)
         check_number(least=0, most=0.9, headroom=self.headroom)
-        if self.tokens is not None:
-            check_number(least=1, most=1e20, tokens=self.tokens)
+        check_number(least=1, most=1e20, tokens=self.tokens, optional=True)
         if self.selective not in (None, "attention", "ops"):
             if isinstance(self.selective, str):
                 raise ValueError(f"selective={self.selective!r} must be 'attention', 'ops' or a share.")
@@ -72,9 +71,7 @@ class Workload:
         for name, known in (("precision", [*PRECISIONS]), ("kernels", KERNELS)):
             if getattr(self, name) not in known:
                 raise ValueError(f"{name}={getattr(self, name)!r} must be one of {', '.join(known)}.")
-        for name in ("offload", "flash", "fp32_gradients"):
-            if not isinstance(getattr(self, name), bool):
-                raise ValueError(f"{name}={getattr(self, name)!r} must be True or False.")
+        check_flag(offload=self.offload, flash=self.flash, fp32_gradients=self.fp32_gradients)
         if layout.ranks != self.cluster.gpus:
             raise ValueError(
                 f"The layout ({layout}) has {layout.ranks} ranks, but the cluster has {self.cluster.gpus} GPUs. "

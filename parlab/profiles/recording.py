@@ -264,9 +264,7 @@ class _Host:
 
 def _device_kind(event: Event, call: str) -> str:
     """NCCL runs an all-to-all, and at times any collective, in a kernel named for another. The call knows."""
-    if (event.cat or "").lower().endswith(("memcpy", "memset")) or event.name.startswith(
-        ("Memcpy ", "Memset ")
-    ):
+    if names.role(event.cat or "") == "copy" or event.name.startswith(("Memcpy ", "Memset ")):
         return names.COPY
     kind = names.communication(event.name)
     stated = (event.args or _NO_ARGUMENTS).collective

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from itertools import pairwise
 from statistics import mean, median
 
-from parlab._words import counted
+from parlab._words import counted, listed, printable
 from parlab.profiles import names
 from parlab.profiles.recording import Recording
 from parlab.profiles.shares import Totals
@@ -40,7 +40,8 @@ def summary(recordings: dict[int, list[Recording]], totals: dict[int, Totals]) -
     if any(len(same) > 1 for same in recordings.values()):
         lines.append("A rank's files are added up, without the time between them. Charts show the last one.")
     lines += dict.fromkeys(note for one in everything for note in one.notes)
-    return "\n".join(_printable(line) for line in lines if line)
+    text = "\n".join(filter(None, lines))
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def slowest_rank(totals: dict[int, Totals]) -> int | None:
@@ -146,19 +147,11 @@ def _host(totals: dict[int, Totals]) -> str:
     return "\n".join(sentences)
 
 
-def _listed(ranks: Iterable[int]) -> str:
-    numbers = [str(rank) for rank in ranks]
-    if len(numbers) == 1:
-        return f"rank {numbers[0]}"
-    return (
-        f"ranks {', '.join(numbers[:-1])} and {numbers[-1]}" if len(numbers) <= 4 else f"{len(numbers)} ranks"
-    )
+def _listed(ranks: Collection[int]) -> str:
+    if len(ranks) > 4:
+        return f"{len(ranks)} ranks"
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {listed(ranks)}"
 
 
 def _duration(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
-
-
-def _printable(line: str) -> str:
-    """A name in a trace must not send escape codes to a terminal."""
-    return "".join(letter if letter.isprintable() or letter == "\n" else "?" for letter in line)

@@ -16,13 +16,12 @@ from parlab._checks import check_whole
 from parlab._threads import few_threads
 from parlab.errors import ParlabError
 from parlab.layout import Layout
-from parlab.parallel._support.weights import copy_of
 from parlab.ranks.processes import start_host_early
 from parlab.ranks.settings import load_settings
 from parlab.ranks.torchrun import launched_rank
 from parlab.training import saving, torchrun
-from parlab.training.batches import collect
-from parlab.training.gradient_hooks import hooks_of
+from parlab.training.batches import EMPTY, collect
+from parlab.training.gradient_hooks import copy_with_hooks
 from parlab.training.job import Job, check_first_values, check_model
 from parlab.training.launched import launch
 from parlab.training.result import Trained
@@ -129,7 +128,7 @@ def train(
 
 def _no_batches(first_step: int, resume_from: Folder | None) -> str:
     if not first_step:
-        return "batches is empty. An iterator can be used only once: make it a list."
+        return EMPTY
     return (
         f"{resume_from} is at step {first_step}, and there are no more batches than that. "
         "Give the whole run's batches: those already done are skipped."
@@ -148,12 +147,8 @@ def _held_out(batches: Iterable[Any]) -> list[Any]:
 
 def _on_cpu(model: nn.Module) -> nn.Module:
     """Unpickling a GPU's tensors would put a whole copy on that GPU in every rank."""
-    if not any(parameter.is_cuda for parameter in model.parameters()):
-        return model
-    copied = copy_of(model).cpu()
-    for name, hooks in hooks_of(model).items():
-        hooks.register_on(copied.get_parameter(name))
-    return copied
+    on_gpu = any(parameter.is_cuda for parameter in model.parameters())
+    return copy_with_hooks(model).cpu() if on_gpu else model
 
 
 def _with_result(error: Exception, done: Trained) -> Exception:

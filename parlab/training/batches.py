@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from parlab._torch import tree_leaves, tree_map_only
+from parlab._torch import tree_map_only
 from parlab.layout import Layout
-from parlab.parallel._support.calls import call as call
+from parlab.parallel._support.nested import tensor_leaves
 
 Batch = tuple[Any, Any]
+EMPTY = "batches is empty. An iterator can be used only once: make it a list."
 MAX_STEPS, MAX_BYTES = 100_000, 2**31
 
 
@@ -27,7 +28,7 @@ class Microbatch(NamedTuple):
 def collect(batches: Iterable[Any], steps: int | None) -> list[Batch]:
     """The batches as a list of checked copies on the CPU."""
     if not (found := all_of(checked(batches, 0, steps))):
-        raise ValueError("batches is empty. An iterator can be used only once: make it a list.")
+        raise ValueError(EMPTY)
     return found
 
 
@@ -106,7 +107,7 @@ def _check(number: int, inputs: Any, targets: Any) -> None:
 
 
 def per_sample_tensors(nested: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor) and leaf.dim()]
+    return [tensor for tensor in tensor_leaves(nested) if tensor.dim()]
 
 
 def count_samples(batch: Batch) -> int:

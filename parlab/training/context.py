@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from parlab._torch import tree_map_only
+from parlab.parallel._support.calls import call
 from parlab.parallel.context.apply import ContextParallel, ContextPlan
 from parlab.parallel.context.plan import find_plan
 from parlab.training import losses
-from parlab.training.batches import Batch, Microbatch, call, count_targets, per_sample_tensors
+from parlab.training.batches import Batch, Microbatch, count_targets, per_sample_tensors
 from parlab.training.routing import average_balance, mixtures_in
 
 LABELS = ("labels", "shift_labels")  # inputs that only a model's own loss reads

@@ -9,13 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
 from torch import nn
 
 from parlab import _torch
 from parlab.comm.recording.annotate import label
 from parlab.parallel._support.shard import shard_info
-from parlab.parallel._support.weights import assemble, portable
+from parlab.parallel._support.weights import assemble, copy_of, from_every_rank, portable
 
 
 class ParameterHooks(NamedTuple):
@@ -38,6 +37,14 @@ def hooks_of(model: nn.Module) -> dict[str, ParameterHooks]:
     return found
 
 
+def copy_with_hooks(model: nn.Module, replacements: dict[int, Any] | None = None) -> nn.Module:
+    """A plain copy would lose its parameters' hooks."""
+    copied = copy_of(model, replacements)
+    for name, hooks in hooks_of(model).items():
+        hooks.register_on(copied.get_parameter(name))
+    return copied
+
+
 def remove_hooks(model: nn.Module) -> None:
     for parameter in model.parameters():
         for table in _torch.tensor_hooks(parameter):
@@ -49,9 +56,8 @@ def call_hooks(hooks: dict[str, ParameterHooks], shards: list[nn.Parameter]) -> 
     hooked = [shard for shard in shards if shard_info(shard).name in hooks and shard.grad is not None]
     my_weights = portable((shard_info(shard), shard) for shard in hooked)
     my_gradients = portable((shard_info(shard), shard.grad) for shard in hooked if shard.grad is not None)
-    everyone: list[Any] = [None] * dist.get_world_size()
     with label("gradient hooks"):
-        dist.all_gather_object(everyone, (my_weights, my_gradients))
+        everyone = from_every_rank((my_weights, my_gradients))
     weights = assemble(piece for pieces, _ in everyone for piece in pieces)
     gradients = assemble(piece for _, pieces in everyone for piece in pieces)
 

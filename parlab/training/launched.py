@@ -18,10 +18,9 @@ from parlab.training.first_step import FirstStepPart
 from parlab.training.job import Job
 from parlab.training.result import RankResult, Trained, combine
 from parlab.training.stream import BatchStream
-from parlab.training.trainer import Report, Trainer
+from parlab.training.trainer import OnStep, Report, Trainer
 from parlab.training.verify import judge
 
-OnStep = Callable[[int, float], None]
 TRACED_STEPS = 500  # a trace takes no more chunks once it has this many steps
 
 

@@ -16,10 +16,12 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from parlab.parallel._support.calls import call
 from parlab.parallel._support.shard import set_shard_info, shard_info
+from parlab.parallel._support.stand_ins import random_numbers_kept
 from parlab.parallel._support.weights import copy_of
 from parlab.training import losses, optimizers
-from parlab.training.batches import all_microbatches, call, moved
+from parlab.training.batches import all_microbatches, moved
 from parlab.training.job import Job
 from parlab.training.routing import average_balance
 
@@ -149,15 +151,11 @@ def _refill(container: Any, content: Any) -> None:
 
 @contextmanager
 def _refusing_randomness() -> Iterator[None]:
-    def states() -> tuple[Any, Any, Any]:
-        return torch.get_rng_state().numpy(), numpy.random.get_state(), random.getstate()
+    def states() -> bytes:
+        return pickle.dumps((torch.get_rng_state().numpy(), numpy.random.get_state(), random.getstate()))
 
-    before = states()
-    try:
+    with random_numbers_kept():
+        before = states()
         yield
-        if pickle.dumps(states()) != pickle.dumps(before):
+        if states() != before:
             raise Random
-    finally:
-        torch.set_rng_state(torch.from_numpy(before[0]))
-        numpy.random.set_state(before[1])
-        random.setstate(before[2])

@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 from parlab import _torch
 from parlab._threads import few_threads
 from parlab.layout import Layout
-from parlab.parallel._support.weights import copy_of
+from parlab.parallel._support.calls import call
 from parlab.ranks.settings import load_settings
 from parlab.training import optimizers
-from parlab.training.batches import all_microbatches, as_pair, call, has_labels
-from parlab.training.gradient_hooks import hooks_of
+from parlab.training.batches import all_microbatches, as_pair, has_labels
+from parlab.training.gradient_hooks import copy_with_hooks
 from parlab.training.losses import own_loss, weighted_loss
 from parlab.training.routing import average_balance
 
@@ -44,9 +44,7 @@ def train_alone(
     give a layout as `pieces_of`: its pieces of each batch are then taken one after another.
     """
     with few_threads(load_settings().threads):
-        trained: Any = copy_of(model)
-        for name, hooks in hooks_of(model).items():
-            hooks.register_on(trained.get_parameter(name))
+        trained: Any = copy_with_hooks(model)
         stepper = (optimizer or torch.optim.AdamW)(list(trained.parameters()))
         if pieces_of:
             average_balance(trained, pieces_of.data * pieces_of.microbatches)

@@ -22,13 +22,12 @@ from parlab.training.batches import Batch
 from parlab.training.job import Job
 from parlab.training.result import Trained, combine
 from parlab.training.stream import BatchStream
-from parlab.training.trainer import Trainer
+from parlab.training.trainer import OnStep, Trainer
 from parlab.training.verify import judge
 
 TRACED_STEPS = 20  # timing holds the host at every call, so a long run is timed only at its start
 
 Prepare = Callable[[], tuple[Job, BatchStream]]
-OnStep = Callable[[int, float], None]
 
 
 def join(
@@ -89,7 +88,7 @@ def _agree(prepare: Prepare, world: World) -> tuple[Job, BatchStream]:
         if job.layout.ranks != (ranks := dist.get_world_size()):
             raise ValueError(
                 f"{job.layout!r} needs {job.layout.ranks} ranks, but {ranks} were launched. "
-                "Make dp × fsdp × tp × pp equal to --nnodes × --nproc-per-node."
+                "Make dp × fsdp × cp × tp × pp equal to --nnodes × --nproc-per-node."
             )
         tensors = [*job.model.parameters(), *job.model.buffers()]
         saves = job.save_to is None, job.save_every

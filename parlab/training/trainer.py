@@ -16,12 +16,13 @@ from parlab import _torch
 from parlab.comm.recording import annotate
 from parlab.gpu import cuda
 from parlab.parallel._support.block_names import show_blocks
+from parlab.parallel._support.calls import call
 from parlab.parallel._support.weights import buffer_pieces
 from parlab.parallel.clip import squared_norm
 from parlab.parallel.mesh import Mesh
 from parlab.ranks.packing import digest
 from parlab.training import gradient_hooks, losses, optimizers
-from parlab.training.batches import Batch, Microbatch, call, microbatches_of, moved
+from parlab.training.batches import Batch, Microbatch, microbatches_of, moved
 from parlab.training.context import my_positions, with_shifted_labels
 from parlab.training.first_step import FirstStepPart, FirstStepRecorder
 from parlab.training.job import Job
@@ -30,6 +31,7 @@ from parlab.training.routing import RoutingCounter, average_balance
 from parlab.training.saving import Saver
 from parlab.training.strategies import parallelize
 
+OnStep = Callable[[int, float], None]  # the user's, which gets the step and the whole loss
 Report = Callable[[tuple[int, float]], None]  # gets (step, this rank's part of the loss)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from parlab._torch import tree_leaves, tree_map_only
+from parlab.parallel._support.nested import tensor_leaves
 
 Arguments = dict[int | str, Any]  # by position or by keyword
 Place = tuple[int | str, int]  # an argument, and which of its leaves
@@ -69,8 +70,7 @@ def intercepted(blocks: Iterable[nn.Module], handler: Handler) -> Iterator[None]
 @cache
 def _intercepting(kind: Any) -> type:
     def run(block: nn.Module, arguments: Arguments) -> Any:
-        args = [value for key, value in arguments.items() if isinstance(key, int)]
-        kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
+        args, kwargs = args_and_kwargs(arguments)
         token = _handler.set(None)  # what a block calls is its own affair
         object.__setattr__(block, "__class__", kind)  # as it will be if backward runs it again
         try:
@@ -89,6 +89,11 @@ def _intercepting(kind: Any) -> type:
     return type(kind.__name__, (kind,), {"__call__": call})
 
 
+def args_and_kwargs(arguments: Arguments) -> tuple[tuple, dict[str, Any]]:
+    args = tuple(value for key, value in arguments.items() if isinstance(key, int))
+    return args, {key: value for key, value in arguments.items() if isinstance(key, str)}
+
+
 def places(arguments: Arguments) -> dict[Place, Any]:
     return {(key, at): leaf for key, value in arguments.items() for at, leaf in enumerate(tree_leaves(value))}
 
@@ -97,7 +102,7 @@ def substituted(arguments: Arguments, replacements: Mapping[Tensor, Tensor]) -> 
     """An argument with nothing to replace stays the same object, since a block may write to it."""
 
     def substitute(value: Any) -> Any:
-        if any(isinstance(leaf, Tensor) and leaf in replacements for leaf in tree_leaves(value)):
+        if any(tensor in replacements for tensor in tensor_leaves(value)):
             return tree_map_only(Tensor, lambda tensor: replacements.get(tensor, tensor), value)
         return value
 

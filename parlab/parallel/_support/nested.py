@@ -8,6 +8,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from parlab._torch import tree_leaves
+
+
+def tensor_leaves(value: Any) -> list[Tensor]:
+    """The tensors that `tree_map_only` would replace. Unlike `tensors_in`, it looks inside no other object."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
 
 def tensors_in(value: Any, depth: int = 6) -> Iterator[Tensor]:
     """The tensors in a tuple, a dict or an object with attributes."""

@@ -30,6 +30,11 @@ class ShardInfo:
         size[dim] = length
         return replace(self, offset=tuple(offset), size=tuple(size))
 
+    def relative_to(self, outer: ShardInfo) -> ShardInfo:
+        """The same piece, with its offset counted from the start of a larger one."""
+        starts = zip(self.offset, outer.offset, strict=True)
+        return replace(self, offset=tuple(at - start for at, start in starts))
+
     def summed_over(self, group: ProcessGroup) -> ShardInfo:
         return replace(self, partial_over=(*self.partial_over, group))
 
@@ -37,6 +42,12 @@ class ShardInfo:
     def index(self) -> tuple[slice, ...]:
         """`whole_tensor[index]` is this piece."""
         return tuple(slice(at, at + length) for at, length in zip(self.offset, self.size, strict=True))
+
+
+def share(total: int, rank: int, ranks: int) -> range:
+    """A rank's part of `total` things. The first ranks take one more each if they do not divide."""
+    each, extra = divmod(total, ranks)
+    return range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
 
 
 def shard_info(parameter: Tensor, name: str = "") -> ShardInfo:

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from parlab import _torch
+from parlab.parallel._support.nested import tensor_leaves
 
 SMALL = 2**22  # elements; a tensor of up to this many is cheap to copy
 LARGE = 2**28  # parameters; a model of more is too large for a second copy
@@ -32,6 +33,12 @@ def noise(shape: Sequence[int], seed: int = 0) -> Tensor:
         return scale * torch.randn(tuple(shape), generator=generator, dtype=torch.float32, device="cpu")
     pool = scale * torch.randn(sum(shape), generator=generator, dtype=torch.float32, device="cpu")
     return pool.as_strided(tuple(shape), [1] * len(shape))
+
+
+def reseed(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
 
 
 @contextmanager
@@ -153,7 +160,7 @@ def samples_of(inputs: Any, device: torch.device, widen: bool) -> Iterator[Any]:
         return tensor.detach().to(device, dtype, copy=True)
 
     batch = _torch.tree_map_only(Tensor, with_values, dict(inputs) if isinstance(inputs, Mapping) else inputs)
-    tensors = [leaf for leaf in _torch.tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.dim()]
+    tensors = [tensor for tensor in tensor_leaves(batch) if tensor.dim()]
     if tensors:
         few = fullest(batch, 0, 2)
         if tensors[0].dim() == 2 and not tensors[0].is_floating_point() and tensors[0].size(1) > POSITIONS:
@@ -164,7 +171,7 @@ def samples_of(inputs: Any, device: torch.device, widen: bool) -> Iterator[Any]:
 
 def fullest(batch: Any, dim: int, length: int) -> Any:
     """The stretch along `dim` that has the least padding. A trial on padding alone would show nothing."""
-    tensors = [leaf for leaf in _torch.tree_leaves(batch) if isinstance(leaf, Tensor) and leaf.dim() > dim]
+    tensors = [tensor for tensor in tensor_leaves(batch) if tensor.dim() > dim]
     total = tensors[0].size(dim)
     if total <= length:
         return batch

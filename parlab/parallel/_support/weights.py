@@ -109,19 +109,24 @@ def fill(pieces: Iterable[Piece], sources: Iterable[Piece]) -> None:
         by_name.setdefault(piece[0].name, []).append(piece)
     for outer, source in sources:
         for inner, tensor in by_name.get(outer.name, ()):
-            offset = tuple(at - start for at, start in zip(inner.offset, outer.offset, strict=True))
+            part = inner.relative_to(outer).index
             if all(
-                0 <= at <= room - size for at, size, room in zip(offset, inner.size, outer.size, strict=True)
+                span.start >= 0 and span.stop <= room for span, room in zip(part, outer.size, strict=True)
             ):
-                tensor.copy_(source[replace(inner, offset=offset).index])
+                tensor.copy_(source[part])
+
+
+def from_every_rank(mine: Any, group: ProcessGroup | None = None) -> list[Any]:
+    everyone: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(everyone, mine, group=group)
+    return everyone
 
 
 def first_holders(infos: Iterable[ShardInfo], group: ProcessGroup | None = None) -> list[bool]:
     """For each info, whether no lower rank holds it too. Counting only these counts the model once."""
     mine = [(info.name, info.offset, info.size) for info in infos]
-    everyone: list = [None] * dist.get_world_size(group)
     with annotate.label("who holds what"):
-        dist.all_gather_object(everyone, mine, group=group)
+        everyone = from_every_rank(mine, group)
     taken = {info for shards in everyone[: dist.get_rank(group)] for info in shards}
     return [info not in taken for info in mine]
 

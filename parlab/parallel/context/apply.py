@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.overrides import TorchFunctionMode
 
-from parlab.parallel._support.block_calls import Arguments, Place, places, substituted
+from parlab.parallel._support.block_calls import Arguments, Place, args_and_kwargs, places, substituted
 from parlab.parallel._support.nested import tensors_in
 from parlab.parallel.context.positions import Share, contiguous, count, in_order, take, zigzag
 from parlab.parallel.context.ring import ring_attention
@@ -143,8 +143,7 @@ class ContextParallel:
             if arguments.get(key) is None:
                 device = next(tensors_in(arguments)).device
                 arguments[key] = self.mine(torch.arange(self.length, device=device).unsqueeze(0))
-        args = tuple(value for key, value in arguments.items() if isinstance(key, int))
-        return args, {key: value for key, value in arguments.items() if isinstance(key, str)}
+        return args_and_kwargs(arguments)
 
     def _after(self, dims: Dims, _: nn.Module, args: tuple, output: Any) -> Any:
         joined = {tensor: self.whole(tensor, dim) for tensor, dim in _tensors_at(dims, {0: output}).items()}

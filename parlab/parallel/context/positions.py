@@ -20,7 +20,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from parlab.parallel._support.tensor.plan import share
+from parlab.parallel._support.shard import share
 
 __all__ = ["Share", "contiguous", "count", "in_order", "take", "zigzag"]
 

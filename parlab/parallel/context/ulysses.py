@@ -16,7 +16,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,8 +25,9 @@ from torch.distributed import ProcessGroup
 
 from parlab.comm.recording.annotate import label, span
 from parlab.parallel._support.attention_kernel import with_causal_mask
-from parlab.parallel._support.tensor.plan import share
+from parlab.parallel._support.shard import share
 from parlab.parallel.context.positions import Share, count, in_order, take
+from parlab.parallel.experts import AllToAll
 from parlab.parallel.mesh import group_or_world
 
 __all__ = ["plain_ulysses_attention", "ulysses_attention"]
@@ -52,25 +52,8 @@ def plain_ulysses_attention(
     return trade(out, cut=position, join=head)
 
 
-# The full form has a backward pass, and takes any number of positions and of heads.
-
-
-class Trade(torch.autograd.Function):
-    """Send `sends[r]` values to rank r, and get `receives[r]` from it. Gradients go back the way values came."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, leaving: Tensor, sends: list[int], receives: list[int], group: ProcessGroup, name: str
-    ) -> Tensor:
-        ctx.way_back = receives, sends, group, f"{name} gradients"
-        arriving = leaving.new_empty(sum(receives))
-        with label(f"cp {name}"):
-            dist.all_to_all_single(arriving, leaving.contiguous(), receives, sends, group)
-        return arriving
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return Trade.apply(grad, *ctx.way_back), None, None, None, None
+# The full form has a backward pass, and takes any number of positions and of heads. It uses the
+# all-to-all of expert parallelism, whose gradients go back the way the values came.
 
 
 def trade(
@@ -78,7 +61,8 @@ def trade(
 ) -> list[Tensor]:
     """Send `pieces[r]` to rank r, and get a piece of `shapes[r]` from it."""
     sends, receives = [piece.numel() for piece in pieces], [math.prod(shape) for shape in shapes]
-    arrived = Trade.apply(torch.cat([piece.flatten() for piece in pieces]), sends, receives, group, name)
+    leaving = torch.cat([piece.flatten() for piece in pieces])
+    arrived = AllToAll.apply(leaving, sends, receives, group, f"cp {name}")
     return [piece.view(shape) for piece, shape in zip(arrived.split(receives), shapes, strict=True)]
 
 

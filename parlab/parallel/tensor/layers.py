@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from parlab.parallel._support.tensor.plan import share
+from parlab.parallel._support.shard import share
 from parlab.parallel._support.tensor.region import Region
 from parlab.parallel.tensor.ops import ConjugatePair, CopyToRanks, Split, SumOverRanks, all_reduce
 

@@ -22,7 +22,7 @@ from torch.distributed import ProcessGroup
 
 from parlab.comm.compat import all_gather_into, reduce_scatter_into
 from parlab.comm.recording.annotate import label
-from parlab.parallel._support.tensor.plan import share
+from parlab.parallel._support.shard import share
 
 
 class CopyToRanks(torch.autograd.Function):

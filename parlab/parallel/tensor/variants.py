@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from parlab.parallel._support.tensor.plan import share
+from parlab.parallel._support.shard import share
 from parlab.parallel.tensor.layers import SlicedLinear, local_ids
 from parlab.parallel.tensor.ops import ConjugatePair, Split, SumOverRanks
 

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
+from parlab.parallel._support.weights import from_every_rank
+
 
 @contextmanager
 def failing_together(action: str, advice: str) -> Iterator[None]:
@@ -23,9 +25,7 @@ def failing_together(action: str, advice: str) -> Iterator[None]:
     except Exception as error:
         cause = error
         mine = _portable(cause, f"{action} failed on rank {dist.get_rank()}", advice)
-    everyone: list[Exception | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, mine)
-    for failure in everyone:
+    for failure in from_every_rank(mine):
         if failure is not None:
             raise failure from cause
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -42,8 +41,7 @@ class LoadHook:
             if self._before:
                 self._before()
             if value.shape == target.whole.size:
-                starts = zip(target.shard.offset, target.whole.offset, strict=True)
-                value = value[replace(target.shard, offset=tuple(at - start for at, start in starts)).index]
+                value = value[target.shard.relative_to(target.whole).index]
             if value.shape == target.shard.size:  # otherwise PyTorch reports the mismatch
                 if target.master is not None:
                     target.master.copy_(value)

@@ -10,7 +10,6 @@ from functools import partial
 from typing import ClassVar, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
@@ -134,8 +133,7 @@ class LocalWeights:
         return weights.portable(piece for piece, is_first in zip(pieces, first, strict=True) if is_first)
 
     def gather_state_dict(self, group: ProcessGroup | None) -> dict[str, Tensor]:
-        everyone: list = [None] * dist.get_world_size(group)
-        dist.all_gather_object(everyone, self.distinct_pieces(group), group=group)
+        everyone = weights.from_every_rank(self.distinct_pieces(group), group)
         whole = weights.assemble(piece for pieces in everyone for piece in pieces)
         with warnings.catch_warnings(action="ignore", category=ShardWarning):
             keys = list(self.model.state_dict(keep_vars=True))

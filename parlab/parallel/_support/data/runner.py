@@ -25,7 +25,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import unserializable_hook
 
 from parlab import _torch
-from parlab._checks import check_positive
+from parlab._checks import check_flag, check_positive
 from parlab.comm.recording import annotate
 from parlab.layout import Layout
 from parlab.parallel._support.data.grouping import DataGroups
@@ -79,8 +79,7 @@ class Runner:
             raise ValueError(
                 f"reduce_dtype={reduce_dtype!r} must be 'fp32' or None (the type of the weights)."
             )
-        if not isinstance(offload, bool):
-            raise ValueError(f"offload={offload!r} must be True or False.")
+        check_flag(offload=offload)
         groups = DataGroups(group_or_world(group), replicas)
         self.model = model
         self.groups_of = lambda parameter: groups_of(parameter) or groups

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import copy
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -51,9 +49,3 @@ def experiment() -> Iterator[None]:
     eager = torch.compiler.set_stance("force_eager") if _torch.has_compiler() else nullcontext()
     with eager, random_numbers_kept(), torch.device("cpu"), torch.enable_grad():
         yield
-
-
-def reseed(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)

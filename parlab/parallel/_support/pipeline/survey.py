@@ -25,8 +25,8 @@ from parlab.parallel._support.calls import call
 from parlab.parallel._support.nested import tensors_in
 from parlab.parallel._support.pipeline.cut import Boundary, Cut, Returned
 from parlab.parallel._support.pipeline.provenance import RANDOM, Provenance, Sources
-from parlab.parallel._support.pipeline.replica import copied, experiment, replica, reseed
-from parlab.parallel._support.stand_ins import samples_of
+from parlab.parallel._support.pipeline.replica import copied, experiment, replica
+from parlab.parallel._support.stand_ins import reseed, samples_of
 from parlab.parallel._support.weights import own_tensors
 
 ADVICE = "Let each block hand its results to the next block as tensors, or use fsdp in place of pp."

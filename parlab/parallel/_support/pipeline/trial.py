@@ -16,8 +16,9 @@ from parlab.parallel._support.block_calls import main_blocks
 from parlab.parallel._support.calls import call
 from parlab.parallel._support.pipeline.cut import Cut
 from parlab.parallel._support.pipeline.forward_stage import forward_stages
-from parlab.parallel._support.pipeline.replica import copied, experiment, replica, reseed
+from parlab.parallel._support.pipeline.replica import copied, experiment, replica
 from parlab.parallel._support.pipeline.survey import ADVICE, CannotCut, results_in
+from parlab.parallel._support.stand_ins import reseed
 from parlab.parallel._support.weights import record_names
 from parlab.schedules.definition import Schedule
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from parlab.parallel._support.shard import share
 from parlab.parallel._support.tensor.counts import counts_in
 from parlab.parallel._support.tensor.exact import Styles, exact_styles, is_within
 from parlab.parallel._support.tensor.kinds import is_lookup, output_dim
@@ -41,12 +42,6 @@ _SPELLING = re.compile(
     r"column|row|vocab|vocab_loss|sequence|summed|column_gather|row_scatter"
     r"|(heads|kv_heads|fused|count)=[1-9]\d*|qkv=[1-9]\d*(,[1-9]\d*){2}"
 )
-
-
-def share(total: int, rank: int, ranks: int) -> range:
-    """A rank's part of `total` things. The first ranks take one more each if they do not divide."""
-    each, extra = divmod(total, ranks)
-    return range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
 
 
 class Section(NamedTuple):

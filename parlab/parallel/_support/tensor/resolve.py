@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from parlab import _torch
 from parlab._threads import few_threads
 from parlab.parallel._support.calls import call
-from parlab.parallel._support.nested import tensors_in
+from parlab.parallel._support.nested import tensor_leaves, tensors_in
 from parlab.parallel._support.stand_ins import LARGE, device_of, is_too_large, samples_of, stand_ins
 from parlab.parallel._support.tensor.exact import SPLITTING, Styles, gathered, is_within, regions_of, role_of
 from parlab.parallel._support.tensor.foreign import is_foreign, read_foreign
@@ -107,8 +107,7 @@ class _Bench:
 
     def _run(self, sample: Any) -> list[Tensor]:
         output = call(self.model, _torch.tree_map_only(Tensor, Tensor.clone, sample))
-        leaves = [leaf for leaf in _torch.tree_leaves(output) if isinstance(leaf, Tensor)]
-        return leaves or list(tensors_in(output, depth=1))
+        return tensor_leaves(output) or list(tensors_in(output, depth=1))
 
 
 class _Enough(Exception):

@@ -7,19 +7,17 @@ Whatever lies between the layers, a softmax or a fixed count of heads, shows up 
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from parlab import _torch
-from parlab.parallel._support.stand_ins import with_parameters
+from parlab.parallel._support.stand_ins import reseed, with_parameters
 from parlab.parallel._support.tensor.counts import with_counts
 from parlab.parallel._support.tensor.exact import is_within
 from parlab.parallel._support.tensor.plan import Cut, summed_parameters
@@ -138,9 +136,7 @@ class Trial:
         module.forward = stand_in
 
     def _seeded_forward(self) -> list[Tensor]:
-        torch.default_generator.manual_seed(0)
-        random.seed(0)
-        np.random.seed(0)
+        reseed(0)
         return self.forward()
 
     def _advice(self) -> str:
