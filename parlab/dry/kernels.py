@@ -24,14 +24,8 @@ _PRECISIONS = {
     torch.float8_e4m3fn: "fp8",
     torch.float8_e5m2: "fp8",
 }
-_PRODUCTS = {
-    "mm": 0,
-    "bmm": 0,
-    "addmm": 1,
-    "baddbmm": 1,
-    "scaled_mm": 0,
-    "int_mm": 0,
-}  # where the two factors begin
+# The matrix products, and where the two factors begin among their arguments
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "scaled_mm": 0, "int_mm": 0}
 _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}  # read only what they return
 _UPDATES = {"index_put", "index_put_impl", "index_add", "index_copy", "scatter", "scatter_add"}
 _OVERWRITES = {"copy", "fill", "zero", "uniform", "normal", "bernoulli", "foreach_copy", "nll_loss_backward"}
@@ -190,7 +184,9 @@ def _products(name: str, given: dict[str, Any], inputs: list[Tensor], outputs: l
         rows, columns, depth = left.size(-2), right.size(-1), left.size(-1)
         if left.dim() == right.dim() == 2:
             return [(groups, rows, columns, depth / groups)]
-        return [(groups, rows / groups ** (left.dim() == 2), columns / groups ** (right.dim() == 2), depth)]
+        if left.dim() == 2:
+            return [(groups, rows / groups, columns, depth)]
+        return [(groups, rows, columns / groups if right.dim() == 2 else columns, depth)]
     if name in ("convolution", "convolution_backward"):
         weight = given["weight"]
         image = given["input"] if given["transposed"] else given.get("grad_output", outputs[0])

@@ -13,7 +13,7 @@ from parlab import _torch
 
 
 class Places:
-    """A module's name has a * for each number, so that "blocks.*.mlp" stands for every block's."""
+    """Follows every call of a module, from the moment that it is made."""
 
     def __init__(self) -> None:
         self._stack: list[str] = []
@@ -54,4 +54,5 @@ class Places:
 
 
 def without_numbers(name: str) -> str:
+    """With a * for each number, so that "blocks.*.mlp" stands for every block's."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)

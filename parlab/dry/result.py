@@ -35,6 +35,12 @@ class Operation(NamedTuple):
         return self.flops / self.nbytes if self.nbytes else 0.0
 
 
+def _added_up(rows: list[Operation]) -> Operation:
+    columns = list(zip(*rows, strict=True))
+    shared = [column[0] if len(set(column)) == 1 else "" for column in columns[:4]]
+    return Operation._make([*shared, *map(sum, columns[4:])])
+
+
 class RankReport(NamedTuple):
     rank: int
     events: list[Event]  # of the step that is shown
@@ -145,11 +151,7 @@ class DryRun:
         groups: dict[tuple, list[Operation]] = {}
         for row in self._report(self.busiest if rank is None else rank).operations:
             groups.setdefault(tuple(row[at] for at in fields[by]), []).append(row)
-        rows = []
-        for group in groups.values():
-            columns = list(zip(*group, strict=True))
-            shared = [column[0] if len(set(column)) == 1 else "" for column in columns[:4]]
-            rows.append(Operation(*shared, *map(sum, columns[4:])))  # type: ignore[arg-type]
+        rows = map(_added_up, groups.values())
         return sorted(rows, key=lambda row: -row.seconds)
 
     def limit_of(self, row: Operation) -> str:

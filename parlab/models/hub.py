@@ -91,20 +91,9 @@ class Checkpoint:
             raise ValueError(f"The config.json of {self.name} lacks a Llama's setting: {error}.") from None
         eps = get("rms_norm_eps", 1e-6)
         check_number(rms_norm_eps=eps)
+        sizes = vocab, width, layers, heads, kv_heads, ffn
         with torch.device("meta"):
-            return Decoder(
-                vocab,
-                width,
-                layers,
-                heads,
-                kv_heads,
-                ffn,
-                self.tied,
-                bias,
-                head_dim=head_dim,
-                eps=eps,
-                rotary=rotary,
-            )
+            return Decoder(*sizes, self.tied, bias, head_dim=head_dim, eps=eps, rotary=rotary)
 
     def _rope(self) -> dict[str, Any]:
         """The rotary settings, which have had several spellings. Each has the priority that transformers gives it."""
@@ -151,11 +140,8 @@ class Checkpoint:
                                 f"{name} is in both {self.files[name]} and {path}. Save the model again."
                             )
                         stored = file.get_slice(name)
-                        self.files[name], shapes[name], dtypes[name] = (
-                            path,
-                            stored.get_shape(),
-                            stored.get_dtype(),
-                        )
+                        self.files[name] = path
+                        shapes[name], dtypes[name] = stored.get_shape(), stored.get_dtype()
             except (SafetensorError, OSError) as error:
                 raise ValueError(f"{path} is damaged or missing ({error}). Download it again.") from None
         if self.tied and _HEAD in shapes and _EMBEDDING in shapes:

@@ -99,12 +99,12 @@ def _assign(model: nn.Module, is_unit: Callable[[nn.Module, int], bool]) -> Unit
 def most_gathered(units: Units, prefetch: int, dtype: torch.dtype | None = None) -> int:
     """The most bytes whole at a time: a unit, those gathered ahead of it, and the units around them."""
     sizes = {name: sum(p.numel() * (dtype or p.dtype).itemsize for p in held) for name, held in units.items()}
-    names = list(units)
-    windows = (names[at : at + 1 + prefetch] for at in range(len(names)))
-    around = (
-        {".".join(n.split(".")[:cut]) for n in some for cut in range(n.count(".") + 2)} for some in windows
-    )
-    return max(sum(sizes.get(name, 0) for name in whole) for whole in around)
+    names, most = list(units), 0
+    for at in range(len(names)):
+        paths = [name.split(".") for name in names[at : at + 1 + prefetch]]
+        whole = {".".join(path[:depth]) for path in paths for depth in range(len(path) + 1)}
+        most = max(most, sum(sizes.get(name, 0) for name in whole))
+    return most
 
 
 def _within(budget: Budget, model: nn.Module, prefetch: int, dtype: torch.dtype | None) -> Units:

@@ -96,8 +96,9 @@ def attention(job: Workload) -> tuple[float, float]:
     dropout = shape.dropout * (2 * job.word + 1)
     forward = flops / (costs.best_rate(job.precision) * job.constants.matmul)
     forward *= PLAIN_CORES if shape.head_dim % 8 else 1
-    traffic = (moving(job, scores * (passes * job.word + dropout)) for passes in (4, 7))
-    return forward + next(traffic), 2 * forward + next(traffic)
+    in_forward = moving(job, scores * (4 * job.word + dropout))  # four passes over the scores
+    in_backward = moving(job, scores * (7 * job.word + dropout))
+    return forward + in_forward, 2 * forward + in_backward
 
 
 def block(job: Workload) -> LayerTime:

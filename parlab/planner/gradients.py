@@ -27,7 +27,9 @@ def data_parallel(job: Workload, share: Share, block: compute.LayerTime) -> dict
 
     forward, inputs, weights = block.passes()
     gradient = job.gradient_word * (1 - job.frozen)
-    word = job.word * (1 - job.frozen) if layout.stage < 3 else 1 if layout.precision == "fp8" else job.word
+    word: float = 1 if layout.precision == "fp8" else job.word
+    if layout.stage < 3:  # only the weights that were updated are gathered
+        word = job.word * (1 - job.frozen)
     gather = each_block("all_gather", word, shards, layout.tp)
     scatter = each_block("reduce_scatter", gradient, shards, layout.tp)
     # Sharded gradients are scattered after every microbatch, except in a pipeline, which keeps them whole.

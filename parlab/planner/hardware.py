@@ -77,6 +77,7 @@ class GPU:
 _NEWER: dict[str, Any] = {"flash": 300 / 794.5, "fp8": 2, "tf32": 0.5, "network": "infiniband"}
 _HOPPER: dict[str, Any] = _NEWER | {"best": 794.5 / 989, "fp32": 67 / 989, "watts": 700}
 _AMPERE: dict[str, Any] = {"fp32": 19.5 / 312, "tf32": 0.5, "network": "infiniband-200", "watts": 400}
+_B200: dict[str, Any] = _NEWER | {"best": 1745 / 2250, "fp32": 75 / 2250, "watts": 1000}
 _GB200: dict[str, Any] = _NEWER | {"best": 1822 / 2500, "fp32": 80 / 2500, "watts": 1200, "per_node": 72}
 _MI300X: dict[str, Any] = _NEWER | {"best": 668.4 / 1307, "fp32": 163.4 / 1307, "inside": "infinity-fabric"}
 _OLDER: dict[str, Any] = {"fp32": 1 / 8, "pcie": 16e9, "bf16": False}  # PCIe 3.0
@@ -92,12 +93,8 @@ GPUS = {
         GPU("A100", 312e12, 80e9, 2039e9, 108, 300e9, 1.8, **_AMPERE),
         GPU("H100", 989e12, 80e9, 3350e9, 132, 450e9, 3.0, **_HOPPER),
         GPU("H200", 989e12, 141e9, 4800e9, 132, 450e9, 3.8, **_HOPPER),
-        GPU(
-            "B200", 2250e12, 180e9, 8000e9, 148, 900e9, 6.0, 1745 / 2250, fp32=75 / 2250, watts=1000, **_NEWER
-        ),
-        GPU(
-            "GB200", 2500e12, 186e9, 8000e9, 152, 900e9, 8.0, per_host=4, **_GB200
-        ),  # one GPU of an NVL72 rack
+        GPU("B200", 2250e12, 180e9, 8000e9, 148, 900e9, 6.0, **_B200),
+        GPU("GB200", 2500e12, 186e9, 8000e9, 152, 900e9, 8.0, per_host=4, **_GB200),  # one of an NVL72 rack
         GPU("MI300X", 1307e12, 192e9, 5300e9, 304, price=2.5, **_MI300X),
     ]
 }
@@ -249,9 +246,8 @@ def ring(kind: str, nbytes: float, cluster: Cluster, where: Placement, constants
     if peers := cluster.inside.peers:  # a group has only the links between its own members
         inside *= 1 / peers if kind == "send" else min(1, max(1, local - 1) / peers)
     if kind == "send":
-        return (
-            CommCost(far, nbytes / network, nbytes) if nodes > 1 else CommCost(near, nbytes / inside, nbytes)
-        )
+        latency, bandwidth = (far, network) if nodes > 1 else (near, inside)
+        return CommCost(latency, nbytes / bandwidth, nbytes)
     sent = ring_cost(kind, nbytes, ranks).sent
     if kind == "all_to_all":  # every piece goes straight to its rank
         seconds = max((local - 1) / inside, (ranks - cards) / network) * nbytes / ranks

@@ -110,10 +110,11 @@ class Estimate:
     @property
     def host_memory(self) -> float:
         """Bytes of offloaded optimizer state in a node."""
-        job, sharing = self.job, min(self.cluster.per_node, self.cluster.gpus)
-        return (
-            sharing * max(memory.state(job, s)["optimizer_state"] for s in job.shares) if job.offload else 0.0
-        )
+        job = self.job
+        if not job.offload:
+            return 0.0
+        sharing = min(self.cluster.per_node, self.cluster.gpus)
+        return sharing * max(memory.state(job, share)["optimizer_state"] for share in job.shares)
 
     @property
     def room(self) -> float:
@@ -265,10 +266,10 @@ class Estimate:
     @cached_property
     def _updated(self) -> float:
         """How many parameters the busiest GPU's optimizer steps."""
-        job, fsdp = self.job, self.job.shards
-        return max(s.dense / fsdp + s.experts / max(1, fsdp / self.layout.ep) for s in job.shares) * (
-            1 - job.frozen
-        )
+        job = self.job
+        expert_shards = max(1, job.shards / self.layout.ep)
+        most = max(share.dense / job.shards + share.experts / expert_shards for share in job.shares)
+        return most * (1 - job.frozen)
 
     @cached_property
     def _optimizer(self) -> float:

@@ -93,10 +93,8 @@ def _degrees(cells: Cells) -> list[int]:
 def _job(cells: Cells) -> Workload:
     number, flash = cells.number, cells.meaning("attention", "flash")
     shape, (tp, pp, dp, context) = _shape(cells, flash), _degrees(cells)
-    per_node, gigabits = (
-        number("gpus_per_node", gpu_named(cells.word("gpu")).per_node),
-        cells.amount("net_gbps_per_node"),
-    )
+    per_node = number("gpus_per_node", gpu_named(cells.word("gpu")).per_node)
+    gigabits = cells.amount("net_gbps_per_node")
     network = Link(gigabits * 1e9 / 8 / per_node, LINKS["infiniband"].latency) if gigabits else None
     cluster = Cluster(cells.word("gpu"), tp * pp * dp * context, per_node, network=network)
 

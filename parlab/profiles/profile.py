@@ -77,9 +77,8 @@ class Profile:
         one, window = self._drawn[rank], self._window(rank, step)
         rows: list[str] = []
         drawn = []
-        for stream in sorted(
-            {stream_of(event) for event in one.work.events}, key=lambda name: (len(name), name)
-        ):
+        streams = {stream_of(event) for event in one.work.events}
+        for stream in sorted(streams, key=lambda name: (len(name), name)):
             if found := bars(one, len(rows), window, -window[0], stream):
                 drawn += found
                 rows.append(f"{'stream' if one.on_gpu else 'thread'} {stream}")

@@ -101,10 +101,8 @@ def _cycles(rank: int, same: list[Recording]) -> list[Recording]:
         last = cycles[-1]
         if one.origin == last.origin and np.array_equal(one.work.times, last.work.times):
             continue  # a file beside its gzipped copy
-        if (one.process, one.hardware) != (
-            last.process,
-            last.hardware,
-        ) or one.origin < last.origin + last.length:
+        same_process = (one.process, one.hardware) == (last.process, last.hardware)
+        if not same_process or one.origin < last.origin + last.length:
             raise ValueError(
                 f"{last.path} and {one.path} are both rank {rank}, of different runs. {_ONE_RUN}"
             )

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import Any
 
 from parlab._bulk import in_bulk
@@ -68,8 +69,9 @@ class Schedule:
     def activations(self, rank: int) -> list[float]:
         """What a rank holds after each action. F stores; I frees half, and W the rest."""
         change = {"F": 1.0, "I": -0.5, "W": -0.5, "B": -1.0}
-        live, chunks = 0.0, len(self.held[rank])
-        return [(live := live + change[action.kind]) / chunks for action in self.rows[rank]]
+        live = accumulate(change[action.kind] for action in self.rows[rank])
+        chunks = len(self.held[rank])
+        return [amount / chunks for amount in live]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Schedule, (self.rows, self.microbatches, self.name, self.note)  # without the caches

@@ -36,9 +36,8 @@ def rows_of(
             if isinstance(given, Iterable) and not isinstance(given, str):
                 given = list(islice(given, most + 1))
         # In text, an action and its separator take at most 17 characters.
-        row = (
-            read_row(given, rank) if _length(given) <= most * (17 if isinstance(given, str) else 1) else None
-        )
+        longest = 17 * most if isinstance(given, str) else most
+        row = read_row(given, rank) if _length(given) <= longest else None
         if row is None or len(row) > most:
             raise ValueError(
                 f"The schedule's function gives rank {rank} more than the limit of {most:,} actions. "

@@ -94,7 +94,7 @@ def _play(
     patience: float,
 ) -> tuple[float, tuple[Row, ...]]:
     owner = {stage: rank for rank, stages in enumerate(held) for stage in stages}
-    choices = [[(stages[-x.islower()], x.upper()) for x in priority] for stages in held]
+    choices = [[(stages[-1 if x.islower() else 0], x.upper()) for x in priority] for stages in held]
     # For each kind and stage: (time of arrival, microbatch), oldest first.
     inbox: dict[str, list[deque[tuple[float, int]]]] = {kind: [deque() for _ in owner] for kind in "FI"}
     inbox["F"][0].extend((0.0, i) for i in range(microbatches))
@@ -125,7 +125,8 @@ def _play(
         rows[rank].append(Action(stage, kind, microbatch))
         free[rank] = end = now + cost[kind][stage]
         heappush(wake, (end, rank))
-        live[stage] += (change := 1 if kind == "F" else -0.5)
+        change = 1 if kind == "F" else -0.5  # I frees half, and W the rest
+        live[stage] += change
         used[rank] += change
         if kind == "I":
             weights[rank].append((stage, microbatch))

@@ -137,9 +137,8 @@ def _no_batches(first_step: int, resume_from: Folder | None) -> str:
 
 def _held_out(batches: Iterable[Any]) -> list[Any]:
     try:
-        with torch.random.fork_rng(
-            devices=[]
-        ):  # a DataLoader draws a seed, which would change later shuffles
+        # A DataLoader draws a seed, which would change later shuffles.
+        with torch.random.fork_rng(devices=[]):
             return collect(batches, None)
     except ValueError as error:
         raise ValueError(f"In evaluate=: {error}") from None

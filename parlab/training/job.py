@@ -96,10 +96,9 @@ class Job:
                     "lr_schedule must be a function from the step to a multiplier of the learning rate, "
                     "such as lambda step: min(1, (step + 1) / 100)."
                 )
-            multiplier = self.lr_schedule(self.first_step)
-            first: dict[str, Any] = {f"lr_schedule({self.first_step})": multiplier}
+            multiplier: Any = self.lr_schedule(self.first_step)
             if not isinstance(multiplier, torch.Tensor):
-                check_number(**first)
+                check_number(**{f"lr_schedule({self.first_step})": multiplier})
 
     def _choose_loss(self) -> None:
         models_loss = getattr(self.model, "loss", None)

@@ -139,12 +139,9 @@ def _remarks(job: Job, state: dict[str, Tensor], results: list[RankResult], trac
         for name, buffer in job.model.named_buffers()
         if name in state and not buffer.is_meta and not torch.equal(buffer.cpu(), state[name])
     ]
-    if (
-        layout.microbatches == 1
-    ):  # a buffer that is the same on all ranks, as spectral norm's is, saw no batch
-        changed = [
-            name for name in changed if len({r.buffer_digests.get(name) for r in results} - {None}) > 1
-        ]
+    if layout.microbatches == 1:
+        # A buffer that is the same on all ranks, as spectral norm's is, saw no batch.
+        changed = [name for name in changed if _differs_between_ranks(name, results)]
     if changed and layout.data * layout.cp * layout.microbatches > 1:
         yield (
             f"Buffers such as {changed[0]} come from the first rank's pieces of each batch, and batch "
@@ -162,6 +159,11 @@ def _remarks(job: Job, state: dict[str, Tensor], results: list[RankResult], trac
         yield "Weights were gathered in fp8 and widened to bf16. No arithmetic was done in fp8."
     if any(map(_torch.is_compiled, job.model.modules())):
         yield "torch.compile was not applied: the ranks ran the model eagerly, with the same results."
+
+
+def _differs_between_ranks(buffer: str, results: list[RankResult]) -> bool:
+    digests = {result.buffer_digests[buffer] for result in results if buffer in result.buffer_digests}
+    return len(digests) > 1
 
 
 def _state_dict(model: nn.Module, whole: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -16,9 +16,8 @@ from torch import Tensor, nn
 
 from parlab._torch import buffer_slots, version_of
 
-_SMALL = (
-    2**16
-)  # elements. Batch norm updates its statistics without counting a new version, so these are all kept
+# Batch norm updates its statistics without counting a new version, so tensors of this many elements are all kept.
+_SMALL = 2**16
 _MISSING = object()
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 

@@ -214,9 +214,8 @@ class Attending(TorchFunctionMode):
         self.attend = attend
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            func is F.multi_head_attention_forward
-        ):  # a mode does not see the calls inside one that it is given
+        # A mode does not see the calls inside one that it is given.
+        if func is F.multi_head_attention_forward:
             with mock.patch.object(F, "scaled_dot_product_attention", self._attention):
                 return func(*args, **kwargs or {})
         return (self._attention if func is SDPA else func)(*args, **kwargs or {})

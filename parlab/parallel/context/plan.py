@@ -135,9 +135,8 @@ def _candidates(model: nn.Module, survey: Survey, method: str) -> Iterator[Conte
         if takes_one and survey.arguments[embedding] and not is_within(embedding, blocks):
             starts.insert(0, [embedding, *blocks])
         yield from (plan(start) for start in starts)
-        if survey.arguments[head] and not is_within(
-            head, blocks
-        ):  # GPT-2 reshapes to the whole length before it
+        if survey.arguments[head] and not is_within(head, blocks):
+            # GPT-2 reshapes to the whole length before its head.
             yield plan([*blocks, head], join=blocks[-1])
         yield from (plan(start, blocks[-1], whole_output=True) for start in starts)
     yield plan([""])

@@ -64,9 +64,8 @@ def _options(job: Workload) -> Iterator[str]:
         yield "--parallelism.fsdp_reshard_after_forward never"
     if layout.tp > 1:
         yield f"--parallelism.tensor_parallel_degree {layout.tp}"
-    if (
-        layout.cp > 1
-    ):  # its default balancer is zigzag, and "alltoall" is its name for passing keys round a ring
+    if layout.cp > 1:
+        # Its default balancer is zigzag, and "alltoall" is its name for passing keys round a ring.
         yield f"--parallelism.context_parallel_degree {layout.cp}"
         yield "--parallelism.context_parallel_rotate_method alltoall"
     if layout.ep > 1:

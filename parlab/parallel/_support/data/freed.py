@@ -22,17 +22,8 @@ from parlab.parallel._support.nested import tensors_in
 _NEEDS_NO_VALUES = {
     *("shape", "size", "dim", "ndim", "numel", "nelement", "__len__", "stride", "layout", "is_contiguous"),
     *("dtype", "element_size", "nbytes", "itemsize", "is_floating_point", "is_complex", "untyped_storage"),
-    *(
-        "device",
-        "is_cpu",
-        "is_cuda",
-        "is_meta",
-        "is_sparse",
-        "data_ptr",
-        "new_zeros",
-        "new_ones",
-        "new_empty",
-    ),
+    *("device", "is_cpu", "is_cuda", "is_meta", "is_sparse", "data_ptr"),
+    *("new_zeros", "new_ones", "new_empty"),
     *("grad", "grad_dtype", "grad_fn", "is_leaf", "retains_grad", "requires_grad", "requires_grad_"),
     *("register_hook", "register_post_accumulate_grad_hook", "empty_like", "zeros_like", "ones_like"),
 }

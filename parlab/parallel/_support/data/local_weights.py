@@ -153,13 +153,9 @@ class LocalWeights:
 
 def _make_room(model: nn.Module, dtype: torch.dtype | None) -> None:
     for tensor in [*model.parameters(), *model.buffers()]:
-        narrowed = dtype is not None and tensor.is_floating_point()
-        stays_exact = (
-            dtype is not None and narrowed and type(tensor) is Tensor and tensor.itemsize > dtype.itemsize
-        )
-        zero = torch.zeros(
-            (), dtype=dtype if narrowed and not stays_exact else tensor.dtype, device=annotate.device()
-        )
+        wanted = dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
+        stays_exact = type(tensor) is Tensor and tensor.itemsize > wanted.itemsize  # a buffer
+        zero = torch.zeros((), dtype=tensor.dtype if stays_exact else wanted, device=annotate.device())
         room = zero.expand(tensor.shape)
         if not isinstance(tensor, nn.Parameter):
             room = room.contiguous()
