@@ -25,7 +25,8 @@ REDRAW = """key => new Promise(done => {
     const started = performance.now();
     document.querySelector(".parlab-chart .js-plotly-plot").once("plotly_react",
         () => requestAnimationFrame(() => setTimeout(() => done((performance.now() - started) / 1000))));
-    [...document.querySelectorAll(".noUi-handle")].at(-1).dispatchEvent(new KeyboardEvent("keydown", {key}));
+    const slowdown = [...document.querySelectorAll(".widget-hslider")].find(row => /^slowdown/.test(row.textContent));
+    slowdown.querySelector(".noUi-handle").dispatchEvent(new KeyboardEvent("keydown", {key}));
 })"""
 
 
@@ -66,7 +67,7 @@ def measure(details: bool = False) -> list[Row]:
         command = [sys.executable, *words]
         times = [seconds(lambda c=command: subprocess.check_output(c)) for _ in range(7)]
         rows.append(Row(f"`{name}`", times, "s", at_most=0.3, note="with Python's own start"))
-    rows.append(Row("The schedule explorer redrawn in Chromium, 8 ranks × 32", redraws(), "s", at_most=0.5))
+    rows.append(Row("The schedule explorer redrawn in Chromium, 8 ranks × 32", redraws(), "s", at_most=0.25))
     runs = {path.stem: run_lesson(path) for path in LESSONS}
     for at, (what, unit, most) in enumerate([("time", "s", 60), ("memory", "GB", 4)]):
         worst = max(runs, key=lambda name: runs[name][at])

@@ -56,7 +56,8 @@ class Devices:
             where = "on the CPU"
         if self.reason:
             where += f" ({self.reason})"
-        return f"{counted(self.ranks, 'rank')} {where}, over {transport}"
+        over = transport if transport in ("gloo", "nccl") else f"the {transport} transport"
+        return f"{counted(self.ranks, 'rank')} {where}, over {over}"
 
     def lease(self, gpu: str) -> bool:
         if gpu not in self._leased and self.leases.take(gpu):

@@ -87,14 +87,16 @@ class Canvas(ipywidgets.VBox):
     """Shows a list of figures and of anything else that Jupyter can display."""
 
     children: Any
-    items = traitlets.Any(())  # what it shows
+    redraws = traitlets.Int()  # to observe in place of `items`, since comparing two figures copies both
 
     def __init__(self, on_click: Callable[[Any], None] = lambda value: None) -> None:
         super().__init__()
+        self.items: list[Any] = []  # what it shows
         self._on_click = on_click
 
     def show(self, items: list[Any]) -> None:
         self.items = items
+        self.redraws += 1
         if widget_mode() == "still":
             return  # no widget is shown, and capturing output can make nbclient miss a cell's reply and hang
         spare = list(self.children)

@@ -46,7 +46,7 @@ def expert_load(done: Trained, layer: str | None = None, step: int = -1) -> go.F
         peers = layout.group("ep", rank)
         slowest.append(sum(max(times[peer][microbatch] for peer in peers) for microbatch in times[rank]))
     if ranks:
-        title += f", and ranks wait {1 - sum(work) / sum(slowest):.0%} of the time here"
+        title += f", and ranks wait {1 - sum(work) / sum(slowest):z.0%} of the time here"
     chart = theme.figure(
         title,
         f"Measured: {layer} in step {step + 1} of {layout}. "

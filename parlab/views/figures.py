@@ -7,6 +7,7 @@ import json
 import sys
 from importlib import import_module
 from types import ModuleType
+from collections.abc import Sequence
 from typing import Any
 
 import plotly.graph_objects as go
@@ -26,6 +27,17 @@ STYLE = f"<style>{assets.read('figure.css')}</style>"
 
 class Figure(go.Figure):
     """Words are added as the figure leaves Python, when its traces and axes are final."""
+
+    @classmethod
+    def unchecked(cls, data: Sequence[dict[str, Any]], layout: dict[str, Any]) -> Figure:
+        """Skip plotly's validation, which is most of what a figure costs. Later changes are validated as usual.
+
+        So both must be written as plotly.js reads them: `{"title": {"text": ...}}`, and never `title_text`.
+        """
+        figure = cls(data=data, layout=layout, _validate=False)
+        for part in figure, figure.layout, *figure.data:
+            part._validate = True
+        return figure
 
     def to_dict(self) -> dict[str, Any]:
         content: dict[str, Any] = super().to_dict()

@@ -16,6 +16,7 @@ from parlab._quantities import best_unit
 from parlab._words import counted
 from parlab.timeline.line import Timeline
 from parlab.views import gantt_bars, theme
+from parlab.views.figures import Figure
 from parlab.views.gantt_bars import EXPOSED as EXPOSED
 from parlab.views.gantt_bars import Idle, PlotlyTrace, entry
 from parlab.views.gantt_rows import Rows
@@ -101,8 +102,8 @@ def gantt(
     if subtitle and len(_clocks(lines)) > 1:
         subtitle = f"{notes[0]} {subtitle}"
     layout["meta"] = {"summary": " ".join(_in_words(rows, line) for line in lines)}
-    chart = theme.figure(title or finding, subtitle or caption, height=height, **layout).add_traces(traces)
-    return theme.fit_legend(chart)
+    base = theme.base_layout(title or finding, subtitle or caption, height=height)
+    return theme.fit_legend(Figure.unchecked(traces, base | layout))
 
 
 def _plain_idle(line: Timeline) -> Iterable[tuple[int, float, float, str]]:

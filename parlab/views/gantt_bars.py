@@ -12,6 +12,7 @@ import numpy as np
 from parlab.timeline.line import COMMUNICATION, COMPUTE_KINDS, Bar, Timeline
 from parlab.views import theme
 from parlab.views.gantt_rows import Rows, block_tag
+from parlab.views.outlines import PLOT_PIXELS, parted
 
 EXPOSED = "exposed communication"  # a cause that a profile counts apart from idle time
 _NAMES = {"backward_input": "backward (input)", "backward_weight": "backward (weights)", "recv": "receive"}
@@ -28,7 +29,6 @@ _DOING = {
     "recv": "receives",
     "copy": "copies",
 }
-_PLOT_PIXELS = 590  # across the bars of the narrowest chart
 
 PlotlyTrace = dict[str, Any]
 Idle = Callable[[Timeline], Iterable[tuple[int, float, float, str]]]
@@ -66,25 +66,24 @@ def work(rows: Rows, highlight: int | None) -> list[PlotlyTrace]:
             shade = not talks and (bar.rank, bar.stage) in pale
             groups[talks, (bar.name or bar.kind) if talks else bar.kind, dim, shade].append((index, bar))
     order = {kind: place for place, kind in enumerate(COMPUTE_KINDS)}
+    # Beside passes and optimizer steps, "compute" is only the computation that is none of those.
+    has_phases = any(not talks and kind != "compute" for talks, kind, _, _ in groups)
     traces = []
     for key in sorted(groups, key=lambda key: (key[0], order.get(key[1], 0), key[1:])):
         (talks, kind, dim, shade), items = key, groups[key]
         fill = theme.COLOURS.get(kind, theme.PINK if talks else theme.BLUE)
         if shade:
-            fill = "#" + bytes(round(0.5 * value + 127) for value in bytes.fromhex(fill[1:])).hex()
-        pixels = _PLOT_PIXELS * np.array([_seen(rows, bar) for _, bar in items])
-        # An outline would swallow a sliver; a transfer too brief to see is kept visible by one.
-        edge = theme.fade(fill, 0.5 if dim else 1) if talks else theme.fade(theme.INK, 0.25 if dim else 0.6)
-        width = 1 if talks else 0.6 if np.median(pixels) >= 2 else 0
-        if dim:  # only the fill fades, so that the number keeps its contrast
-            fill = theme.fade(fill, 0.25)
-        name = _NAMES.get(kind, kind.replace("_", "-"))
-        trace = _boxes(rows, name, items) | {
-            "marker": {"color": fill, "line": {"color": edge, "width": width}}
-        }
+            fill = theme.blend(fill, "#fefefe", 0.5)
+        name = (
+            "other compute" if kind == "compute" and has_phases else _NAMES.get(kind, kind.replace("_", "-"))
+        )
+        trace = _boxes(rows, name, items)
+        boxes = [(y, bar.start, bar.end) for y, (_, bar) in zip(trace["y"].tolist(), items, strict=True)]
+        trace["marker"] = parted(fill, boxes, rows.end - rows.start, dim, keep_visible=talks)
+        pixels = PLOT_PIXELS * np.array([_seen(rows, bar) for _, bar in items])
         trace["customdata"] = np.array([-1 if bar.microbatch is None else bar.microbatch for _, bar in items])
         trace |= _tags(rows, name, items, pixels) if talks else _labels(rows, items, pixels)
-        trace["textfont"]["color"] = theme.ink(fill)
+        trace["textfont"]["color"] = theme.TEXT if dim else theme.ink(fill)
         traces.append(trace | {"textposition": "inside", "insidetextanchor": "middle", "textangle": 0})
     return traces
 
@@ -176,12 +175,12 @@ def tags_beside(rows: Rows) -> list[PlotlyTrace]:
         for bar in bars:
             if rows.lane_pixels[index] >= 12 and (lane := rows.lane(index, bar)) is not None:
                 by_lane[index, bar.rank, lane].append(bar)
-    pixel, found = (rows.end - rows.start) / _PLOT_PIXELS, []
+    pixel, found = (rows.end - rows.start) / PLOT_PIXELS, []
     for (index, _, _), calls in by_lane.items():
         calls.sort(key=lambda bar: bar.start)
         for bar, until in zip(calls, [*(bar.start for bar in calls[1:]), rows.end], strict=True):
             needs = _width(tag := block_tag(bar))
-            if _PLOT_PIXELS * _seen(rows, bar) < needs and (until - bar.end) / pixel >= needs + 10:
+            if PLOT_PIXELS * _seen(rows, bar) < needs and (until - bar.end) / pixel >= needs + 10:
                 clear_of_the_outline = bar.end + 3 * pixel
                 found.append((clear_of_the_outline * rows.scale, rows.place(index, bar)[0], tag))
     if not found:
@@ -233,7 +232,7 @@ def summary(rows: Rows, columns: int = 300) -> list[PlotlyTrace]:
             {"type": "heatmap", "z": percent, "zmin": 0, "zmax": 100, "x": edges * rows.scale}
             | {"y": [rows.top(index, rank) for rank in range(line.ranks + 1)], "showscale": index == 0}
             | {"colorscale": [[0, theme.fade(theme.GREY, 0.25)], [1, theme.BLUE]]}
-            | {"colorbar": {"title": "busy", "ticksuffix": "%", "thickness": 10, "xpad": 70}}
+            | {"colorbar": {"title": {"text": "busy"}, "ticksuffix": "%", "thickness": 10, "xpad": 70}}
             | {"hovertemplate": f"Around {when}, this rank computes for %{{z}}% of the time.<extra></extra>"}
         )
     return traces

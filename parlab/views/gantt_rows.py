@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 
 from parlab._quantities import best_unit, quantity
@@ -67,8 +68,12 @@ class Rows:
         return self._lanes[line].get(id(bar))
 
     def time(self, value: float) -> str:
-        unit = self.lines[0].unit
-        return quantity(value, unit or "time units", 3 if unit == "s" else 4)
+        return _time(value, self.lines[0].unit)
+
+
+@lru_cache(maxsize=1024)  # a simulated schedule has few distinct times
+def _time(value: float, unit: str) -> str:
+    return quantity(value, unit or "time units", 3 if unit == "s" else 4)
 
 
 def _lanes_by_bar(bars: Sequence[Bar]) -> dict[int, int]:

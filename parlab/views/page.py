@@ -49,8 +49,8 @@ def figure_html(figure: go.Figure | dict[str, Any]) -> str:
     return assets.fill(
         "figure.html",
         id=f"chart-{uuid.uuid4().hex}",
-        title=html.escape(title),
-        subtitle=html.escape(subtitle),
+        title=html.escape(theme.unbroken(title)),
+        subtitle=html.escape(theme.unbroken(subtitle)),
         description=html.escape(meta.get("description", title) if isinstance(meta, dict) else title),
         height=layout["height"],
         chart=to_json_plotly({"data": content["data"], "layout": layout, "config": theme.CONFIG}),

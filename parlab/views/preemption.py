@@ -15,6 +15,7 @@ from parlab.experiments.preemption import deadlock_chance, preemptions
 from parlab.timeline import Call, Switch, Trace
 from parlab.timeline.line import COMMUNICATION, Bar, lanes_of
 from parlab.views import theme
+from parlab.views.outlines import parted
 
 MOST_TURNS = 4000
 _ROW = 0.6  # the thickness of a rank's lanes together; symbols go above and below
@@ -113,6 +114,7 @@ def daemon_timeline(trace: Trace) -> go.Figure:
     for place, label in enumerate(sorted(by_name)):
         y, base, x, texts = zip(*by_name[label], strict=True)
         fill = theme.SERIES[place % len(theme.SERIES)]
+        boxes = [(row, start, start + lasts) for row, start, lasts in zip(y, base, x, strict=True)]
         chart.add_bar(
             y=y,
             base=base,
@@ -128,7 +130,7 @@ def daemon_timeline(trace: Trace) -> go.Figure:
             textangle=0,
             orientation="h",
             textfont={"color": theme.ink(fill), "size": 11},
-            marker={"color": fill, "line": {"width": 0}},
+            marker=parted(fill, boxes, length * scale),
         )
     for what, symbol in _SYMBOLS.items():
         points = [
@@ -167,7 +169,7 @@ def _finding(trace: Trace, frozen_ranks: int) -> str:
 
 def _small_print(trace: Trace, cut_short: bool) -> str:
     words = (
-        f"Measured, wall clock, over {trace.transport}. "
+        f"Measured, wall clock, on the {trace.transport} transport. "
         "A bar is the collective that the daemon is on, moving chunks or waiting for one."
     )
     if trace.shared:

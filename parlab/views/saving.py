@@ -20,9 +20,7 @@ from plotly.utils import PlotlyJSONEncoder
 
 from parlab.views import assets
 from parlab.views.canvas import widget_bundle
-from parlab.views.figures import OUTPUT_CONFIG
-
-PLOTLY = "application/vnd.plotly.v1+json"
+from parlab.views.figures import OUTPUT_CONFIG, PLOTLY
 
 
 class Keeper(anywidget.AnyWidget):

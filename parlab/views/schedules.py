@@ -88,6 +88,7 @@ def predicted_and_measured(
     )
     points = [100 * share for share in causes.values()]
     first, *later = causes
+    changes = points[1:]
     bars = theme.figure(
         "From the prediction to the measurement",
         "Each row gives the simulator one more thing that was measured, and shows how the bubble moves.",
@@ -99,10 +100,10 @@ def predicted_and_measured(
         y=[*causes, "measured"],
         x=[*points, sum(points)],
         base=[0, *list(accumulate(points))[:-1], 0],
-        text=[f"{points[0]:.1f}%", *(f"{change:+.1f}" for change in points[1:]), f"{sum(points):.1f}%"],
+        text=[f"{points[0]:.1f}%", *map(_signed, changes), f"{sum(points):z.1f}%"],
         marker_color=[
             theme.GREY,
-            *(theme.ALERT if change > 0 else theme.GREEN for change in points[1:]),
+            *(theme.ALERT if change > 0 else theme.GREEN for change in changes),
             theme.BLUE,
         ],
         orientation="h",
@@ -111,14 +112,19 @@ def predicted_and_measured(
         hovertext=[
             theme.hover(first, f"The bubble is {points[0]:.1f}% of the ranks' time."),
             *(
-                theme.hover(cause, f"This moves the bubble by {100 * causes[cause]:+.1f} percentage points.")
-                for cause in later
+                theme.hover(cause, f"This moves the bubble by {_signed(change)} percentage points.")
+                for cause, change in zip(later, changes, strict=True)
             ),
-            theme.hover("measured", f"The bubble is {sum(points):.1f}% of the ranks' time."),
+            theme.hover("measured", f"The bubble is {sum(points):z.1f}% of the ranks' time."),
         ],
         hoverinfo="text",
     )
     return [preformatted(repr(trial), alert=not trial.matches), chart, bars]
+
+
+def _signed(change: float) -> str:
+    """A change that rounds to nothing has no direction."""
+    return f"{change:+.1f}" if round(change, 1) else "0.0"
 
 
 def show_schedule(plan: Schedule) -> go.Figure:

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import html
 import math
+import re
 import textwrap
+from functools import lru_cache
 from typing import Any
 
 import plotly.graph_objects as go
@@ -65,6 +67,14 @@ STRATEGIES = {axis: COLOURS[call] for axis, call in _KNOWN_BY.items()} | {"pp": 
 HIDDEN_AXIS: dict[str, Any] = {"visible": False, "fixedrange": True}
 
 _LEGEND_PIXELS = 660  # across the narrowest chart
+_NO_BREAK = "\N{NO-BREAK SPACE}"
+_QUANTITY = re.compile(
+    r"""\b(?i:rank|stage|step|block|microbatch)\ \d+          # "rank 3"
+    | \d\ ×\ (?=\d)                                           # "8 × 32"
+    | [\d⁰¹²³⁴-⁹]\ (?:[a-z]+illion\ |time\ )?(?=[A-Za-zµ])    # "20 µs", "1.5 billion tokens", "3 time units"
+    """,
+    re.VERBOSE,
+)
 _AXIS = {
     "gridcolor": GRID,
     "linecolor": GRID,
@@ -91,7 +101,7 @@ _TEMPLATE = go.layout.Template(
     },
     # Left alone, plotly colours the text beside a bar for the paper, and it would not follow the page.
     data={"bar": [{"outsidetextfont": {"color": TEXT}}]},
-)
+).to_plotly_json()
 
 
 def colour(what: str | int) -> str:
@@ -105,6 +115,12 @@ def colour(what: str | int) -> str:
 def fade(hex_colour: str, opacity: float) -> str:
     red, green, blue = bytes.fromhex(hex_colour[1:])
     return f"rgba({red},{green},{blue},{opacity})"
+
+
+def blend(hex_colour: str, other: str, share: float) -> str:
+    """A colour with a share of another mixed in."""
+    pairs = zip(bytes.fromhex(hex_colour[1:]), bytes.fromhex(other[1:]), strict=True)
+    return "#" + bytes(round((1 - share) * own + share * added) for own, added in pairs).hex()
 
 
 def ink(fill: str) -> str:
@@ -134,9 +150,18 @@ def text(value: object) -> str:
     return html.escape(str(value), quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
 
 
+@lru_cache(maxsize=8192)  # a Gantt chart's hovers are thousands of lines, and a redraw repeats most
 def wrap(words: str, width: int) -> str:
     """Escaped text in lines, since plotly never breaks one by itself."""
-    return "<br>".join(text(line) for line in textwrap.wrap(words, width, break_on_hyphens=False))
+    if len(words) <= width and words.isprintable():
+        return text(words.rstrip(" "))
+    lines = textwrap.wrap(unbroken(words), width, break_on_hyphens=False)
+    return "<br>".join(text(line.replace(_NO_BREAK, " ")) for line in lines)
+
+
+def unbroken(words: str) -> str:
+    """The words with no-break spaces, so that no line ends between a number and its unit."""
+    return _QUANTITY.sub(lambda found: found[0].replace(" ", _NO_BREAK), words)
 
 
 def hover(heading: str, *sentences: str) -> str:
@@ -195,18 +220,21 @@ def figure(
 
     Both are plain text. `x` and `y` title the axes, with units. `height` is that of the plot alone.
     """
+    chart = Figure.unchecked([], base_layout(title, subtitle, x=x, y=y, height=height))
+    return chart.update_layout(**layout) if layout else chart
+
+
+def base_layout(title: str, subtitle: str, *, x: str = "", y: str = "", height: int) -> dict[str, Any]:
+    """The layout that `figure` starts from, for a chart that is large enough to be built as plain data."""
     # One text of at least two lines always grows downwards; plotly's own subtitle drifts with the line count.
     words = f'<span style="font-size:16px"><b>{wrap(title, 72)}</b></span><br>'
     words += f'<span style="font-size:12px">{wrap(subtitle, 108)}</span>'
     top = heading_height(words)
-    chart = Figure(
-        layout={
-            "template": _TEMPLATE,
-            "title": {"text": words},
-            "height": top + height + 80,
-            "margin": {"t": top, "b": 80, "l": 60, "r": 30},
-            "xaxis": {"title": {"text": text(x)}},
-            "yaxis": {"title": {"text": text(y)}},
-        }
-    )
-    return chart.update_layout(**layout) if layout else chart
+    return {
+        "template": _TEMPLATE,
+        "title": {"text": words},
+        "height": top + height + 80,
+        "margin": {"t": top, "b": 80, "l": 60, "r": 30},
+        "xaxis": {"title": {"text": text(x)}},
+        "yaxis": {"title": {"text": text(y)}},
+    }

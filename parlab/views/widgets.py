@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import html
 import inspect
 import threading
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import ipywidgets
@@ -19,6 +18,7 @@ from parlab.views import assets
 from parlab.views.canvas import Canvas, widget_bundle, widget_mode
 from parlab.views.controls import Number, is_off, make_control, narrow, setting
 from parlab.views.notebook import error_markup, expect_error, pictures, view_of
+from parlab.views.run_button import Press, RunButton
 from parlab.views.saving import Keeper, figure_data
 from parlab.views.source import show_source, source_of
 
@@ -51,17 +51,6 @@ def explore(
     return Explorer(draw, run, button, click, controls)
 
 
-@dataclass
-class _Run:
-    """One press of the button: where the controls stood, as values and in words, and what came of it."""
-
-    values: dict[str, Any]
-    settings: dict[str, str]
-    took: set[str]  # the controls that the result depends on
-    result: Any = None
-    error: Exception | None = None
-
-
 class Explorer(ipywidgets.VBox):
     """What `explore` returns. From code: `.set(ranks=3)`, `.press()`, then `.shown` and `.error`."""
 
@@ -84,36 +73,21 @@ class Explorer(ipywidgets.VBox):
         self._rules: dict[str, Callable[..., Any]] = {}
         self._still: dict[str, Any] = {}
         self._stepper: str | None = None  # the slider that `step_buttons` moves
-        self._last: _Run | None = None
-        self._going: _Run | None = None
+        self._last: Press | None = None
+        self._going: Press | None = None
         self._keeper: Keeper | None = None
-        self._worker: threading.Thread | None = None
-        self._stoppable = self._paused = False
-        self._lock, self._drawing = threading.Lock(), threading.RLock()
+        self._paused, self._drawing = False, threading.RLock()
 
         self._message, self._canvas = ipywidgets.HTML(), Canvas(self._clicked)
         rows = [ipywidgets.HBox(list(self.controls.values()), layout={"flex_flow": "row wrap"})]
-        run_row = self._run_row(button)
-        super().__init__([*rows, *([run_row] if run else []), self._message, self._canvas])
+        self._button = RunButton(button, self.press, lambda: self._last and self.set(**self._last.values))
+        super().__init__([*rows, *([self._button] if run else []), self._message, self._canvas])
         self.add_class("parlab-explorer")
 
         if draw:  # the first view is not guarded: a lesson whose widget is broken must fail
             self._show(self._call(draw))
         for control in self.controls.values():
             control.observe(lambda _: self._paused or self.set(), ["value", "problem"])
-
-    def _run_row(self, button: str) -> ipywidgets.HBox:
-        self._start = ipywidgets.Button(description=button, button_style="primary", layout={"width": "auto"})
-        self._stop = ipywidgets.Button(description="Stop")
-        self._bar = ipywidgets.FloatProgress(max=1)
-        self._running = ipywidgets.HBox([self._bar, self._stop], layout={"display": "none"})
-        self._aside = ipywidgets.HTML(layout={"margin": "2px 8px"})
-        self._back = ipywidgets.Button(description="Show that run", layout={"display": "none"})
-        self._start.on_click(lambda _: self.press(wait=widget_mode() != "live"))
-        self._stop.on_click(lambda _: self.stop())
-        self._back.on_click(lambda _: self._last and self.set(**self._last.values))
-        parts = [self._start, self._running, self._aside, self._back]
-        return ipywidgets.HBox(parts, layout={"flex_flow": "row wrap"})
 
     def set(self, **values: Any) -> Self:
         """Move controls, as a learner would, and redraw once."""
@@ -150,41 +124,25 @@ class Explorer(ipywidgets.VBox):
         """Press the run button. Without `wait` the run goes on in a thread, so that Stop can be heard."""
         if self._run and not self._going and not self._problem():
             values = self._values()
-            self._going = run = _Run(values, self._settings(), {*_taken(self._run, values)})
-            self._stop.disabled = wait  # a busy kernel would not hear it
+            self._going = run = Press(values, self._settings(), {*_taken(self._run, values)})
             self._message.value = ""
-            self._bar.value = 0
             self._show_run_row()
-            if wait:
-                self._work(run)
-            else:
-                self._worker = threading.Thread(target=self._work, args=(run,), daemon=True)
-                self._worker.start()
+            self._button.start(lambda: self._work(run), wait)
         return self
 
     def stop(self) -> None:
-        """Interrupt the run as Ctrl-C would: every launcher already cleans up after that."""
-        with self._lock:
-            if self._stoppable and self._worker:
-                self._stoppable = False
-                thread = ctypes.c_ulong(self._worker.ident or 0)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(KeyboardInterrupt))
+        """Press the stop button."""
+        self._button.stop()
 
-    def _work(self, run: _Run) -> None:
-        def progress(done: float, total: float) -> None:
-            self._bar.value = done / total
-
+    def _work(self, run: Press) -> None:
         assert self._run
-        extras = {"progress": progress} if "progress" in _parameters(self._run) else {}
+        extras = {"progress": self._button.progress} if "progress" in _parameters(self._run) else {}
         try:
             try:
-                self._stoppable = True
-                run.result = self._run(**_taken(self._run, run.values), **extras)
+                call = partial(self._run, **_taken(self._run, run.values), **extras)
+                run.result = self._button.call_stoppably(call)
             except Exception as error:
                 run.error = error
-            finally:
-                with self._lock:
-                    self._stoppable = False
         except KeyboardInterrupt as interrupt:
             with self._drawing:
                 self._report(interrupt)
@@ -219,21 +177,15 @@ class Explorer(ipywidgets.VBox):
         drawn = self._call(self._draw) if self._draw and self._moved_since(run, others) else None
         return [drawn, self._call(run.result) if redraws else run.result]
 
-    def _moved_since(self, run: _Run, names: Container[str]) -> list[str]:
+    def _moved_since(self, run: Press, names: Container[str]) -> list[str]:
         """The settings of a run that differ from the present ones, among the controls of these names."""
         now = self._settings()
         return [words for name, words in run.settings.items() if name in names and words != now[name]]
 
     def _show_run_row(self) -> None:
         with self._drawing:
-            going = self._going
-            run = going or self._last
-            moved = "; ".join(self._moved_since(run, run.took)) if run else ""
-            which = "This run started with" if going else "The last run had"
-            self._aside.value = html.escape(f"{which} other settings ({moved}).") if moved else ""
-            self._back.layout.display = "block" if moved and not going else "none"
-            self._running.layout.display = "flex" if going else "none"
-            self._start.disabled = bool(going)
+            run = self._going or self._last
+            self._button.show(bool(self._going), self._moved_since(run, run.took) if run else [])
 
     def _clicked(self, value: Any) -> None:
         if self._click and value is not None:

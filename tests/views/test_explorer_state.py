@@ -37,16 +37,16 @@ def test_a_run_waits_aside_while_the_controls_stand_elsewhere(draw, fails):
         return f"ran on {ranks}"
 
     widget = explore(draw, run=run, ranks=(2, 8)).press(wait=False).set(ranks=5)
-    assert "started with other settings (ranks: 2)" in widget._aside.value
+    assert "started with other settings (ranks: 2)" in widget._button.aside.value
     go.set()
-    widget._worker.join(60)
+    widget._button.worker.join(60)
     assert "ran on" not in words(widget) and widget.error is None
     assert ("forecast for 5" in words(widget)) == bool(draw)
-    assert "last run had other settings (ranks: 2)" in widget._aside.value
+    assert "last run had other settings (ranks: 2)" in widget._button.aside.value
 
-    widget._back.click()
+    widget._button.back.click()
     assert "ran on 2" in (str(widget.error) if fails else words(widget))
-    assert (widget.controls["ranks"].value, widget._aside.value, runs) == (2, "", [2])
+    assert (widget.controls["ranks"].value, widget._button.aside.value, runs) == (2, "", [2])
 
 
 def test_controls_that_a_run_did_not_take_never_discard_it():

@@ -190,3 +190,18 @@ def test_a_real_ring_shows_its_receives_beside_its_sends():
 )
 def test_a_layers_place_in_its_stage_is_not_taken_for_a_blocks_number(label, tag):
     assert block_tag(Bar(0, 0, 1, "communication", "all_gather", label=label)) == tag
+
+
+@pytest.mark.parametrize(("kind", "name"), [("forward", "forward"), ("communication", "send")])
+def test_bars_that_follow_each_other_stay_apart_however_thin(kind, name):
+    edges = [(0, 1), (1, 2), (2, 3), (3, 4), (100, 101), (200, 600), (600, 1000)]
+    marker = named(gantt(replace(LINE, bars=[Bar(0, *ends, kind, name) for ends in edges])), name).marker
+    fill = theme.colour(name)
+    assert [shade == fill for shade in marker.color] == [True, False, True, False, True, True, True]
+    assert marker.line.width[-2:] == (0.6, 0.6) and fill not in marker.line.color[-2:]
+
+
+def test_computation_beside_passes_is_called_other():
+    unnamed = Bar(1, 0, 0.001, "compute")
+    assert named(gantt(replace(LINE, bars=[unnamed])), "compute").x == [1]
+    assert named(gantt(replace(LINE, bars=[*LINE.bars, unnamed])), "other compute").x == [1]

@@ -1,3 +1,4 @@
+import json
 from itertools import combinations
 
 import numpy as np
@@ -5,7 +6,9 @@ import pytest
 
 from parlab.timeline.line import COMPUTE_KINDS
 from parlab.views import assets, theme
-from tests.views.gallery import CALLS
+from parlab.views.figures import Figure
+from parlab.views.page import figure_html
+from tests.views.gallery import CALLS, drawn
 
 # On linear RGB, at full severity: Machado, Oliveira and Fernandes, IEEE TVCG 15(6), 2009.
 SIGHT = {
@@ -64,3 +67,32 @@ def test_text_on_any_fill_has_full_contrast():
 def test_the_style_sheet_knows_the_paper_and_the_text():
     for colour in theme.PAPER, theme.TEXT:
         assert f"fill: rgb{tuple(bytes.fromhex(colour[1:]))}" in assets.read("figure.css")
+
+
+@pytest.mark.parametrize(
+    "whole", ["20 µs", "1.5 GB/s", "1.5 billion tokens", "3 time units", "rank 12", "8 × 32", "2 × 10¹⁵ FLOP"]
+)
+def test_no_line_ends_between_a_number_and_its_unit(whole):
+    words = f"a link that is said to take {whole} for each hop"
+    for width in range(len(whole), len(words) + 1):
+        lines = theme.wrap(words, width).split("<br>")
+        assert " ".join(lines) == words and max(map(len, lines)) <= width
+        assert any(whole in line for line in lines), width
+    assert whole.replace(" ", "\N{NO-BREAK SPACE}") in figure_html(theme.figure("Title", words))
+
+
+def test_charts_that_skip_validation_would_pass_it_unchanged():
+    charts = drawn()
+    for name in ("two_clocks", "schedules", "long", "profile", "streams", "bars"):
+        chart = charts[name]
+        checked = Figure({"data": chart._data, "layout": chart._layout})
+        assert json.loads(checked.to_json()) == json.loads(chart.to_json()), name
+
+
+def test_a_later_change_is_validated_and_stays_with_its_chart():
+    chart = Figure.unchecked([{"type": "bar"}], theme.base_layout("Title", "", height=100))
+    for part in chart.layout, chart.data[0]:
+        with pytest.raises(ValueError, match="Invalid value"):
+            part.showlegend = "perhaps"
+    chart.layout.template.layout.font.size = 40
+    assert theme.figure("Another").layout.template.layout.font.size == 13

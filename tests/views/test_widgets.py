@@ -61,7 +61,7 @@ def test_a_run_gets_the_values_and_reports_progress():
 
     widget = knobs(run=run).set(ranks=5).press()
     assert "ran on 5" in widget.shown[0].data
-    assert widget._bar.value == 0.25
+    assert widget._button.bar.value == 0.25
 
 
 def test_a_run_can_be_stopped_and_started_again():
@@ -76,7 +76,7 @@ def test_a_run_can_be_stopped_and_started_again():
     widget = knobs(run=run).press(wait=False)
     assert started.wait(60)
     widget.stop()
-    widget._worker.join(60)
+    widget._button.worker.join(60)
     assert widget.children[-2].value == "Stopped."
     assert "done" in widget.set(ranks=3).press().shown[0].data
 

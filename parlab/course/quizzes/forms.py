@@ -49,7 +49,7 @@ def show(form: Callable[[Any], list[w.Widget]], subject: Any, go_on: str = GO_ON
 
         keep()
         for part in _walk(parts):
-            part.observe(keep, ["value", "items", "_dom_classes", "children"])
+            part.observe(keep, ["value", "redraws", "_dom_classes", "children"])
     display({**widget_bundle(box), "text/plain": repr(subject)}, raw=True)
 
 
