@@ -60,7 +60,7 @@ def measure() -> list[Row]:
         ]
         gaps[name] = median(abs(replayed - real) for replayed, real in steps)
     name = "Own-device bubble, 2 ranks with a core each: distance from the wall clock's"
-    rows.append(Row(name, [max(gaps.values())], "", at_most=0.03, note=f"the worst of {', '.join(gaps)}"))
+    rows.append(Row(name, [max(gaps.values())], "", at_most=0.02, note=f"the worst of {', '.join(gaps)}"))
 
     from_wall, from_simulator = [], []
     for name in "gpipe", "1f1b", "interleaved":

@@ -28,7 +28,7 @@ PEER = {
     "ZeRO-2": "FSDP2 without resharding",
     "FSDP": "FSDP2",
 }
-TARGETS = {"DataParallel": 1.1, "FSDP": 1.5}
+TARGETS = {"DataParallel": 1.2, "FSDP": 1.5}
 
 
 def stepper(

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import parlab
-from benchmarks.harness import Row, print_table
+from benchmarks.harness import Row, print_table, stock_group
 from parlab.comm import compat
 
 RANKS = (2, 4, 8)
@@ -65,6 +65,18 @@ def collectives():
     return times
 
 
+def round_trips():
+    """256 bytes there and back, through the same `torch.distributed` calls on both sides."""
+    tensor, rank = torch.zeros(64), dist.get_rank()
+
+    def trip(group):
+        for call in (dist.recv, dist.send) if rank else (dist.send, dist.recv):
+            call(tensor, 1 - rank, group)
+
+    # A round is long enough to hold the work that the ranks and the launcher do in the background.
+    return in_turns(functools.partial(trip, None), functools.partial(trip, stock_group()), 15, seconds=0.3)
+
+
 def submit_all(tensors, order):
     works = []
     for index in order:
@@ -103,11 +115,14 @@ def measure(details: bool = False) -> list[Row]:
         Row(
             "Preemptive collectives: speed over stock gloo",
             means,
-            at_least=3,
+            at_least=8,
             note=f"geometric mean of {len(cases)} cases",
         ),
-        Row("Preemptive collectives: the worst case", ratios[worst], at_least=1, note=worst),
+        Row("Preemptive collectives: the worst case", ratios[worst], at_least=2.5, note=worst),
     ]
+    pairs = parlab.run(round_trips, ranks=2, **options).results[0]
+    name = "A 256-byte round trip on 2 ranks: time over stock gloo's"
+    rows.append(Row(name, [ours / peer for ours, peer in pairs], at_most=1.5, note=both_times(pairs)))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Only preemption")
         pairs = parlab.run(disordered, ranks=8, **options).results[0]

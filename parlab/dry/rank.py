@@ -53,6 +53,7 @@ class _Stopwatch(recorder.Stopwatch):
     """Reads the modelled clock. Each stretch of compute ends at a place in the logs of operations and memory."""
 
     def __init__(self, operations: Operations) -> None:
+        super().__init__()
         self._operations = operations
         self.ends = [(0.0, 0, 0)]
 

@@ -5,6 +5,7 @@ Each message is pickled over a socket. Functions and results can be large, so th
 
 from __future__ import annotations
 
+import pickle
 from pathlib import Path
 from typing import NamedTuple
 
@@ -96,7 +97,15 @@ class Assignment(NamedTuple):
 class EventsRecorded(NamedTuple):
     """From a rank, several times a second."""
 
-    events: list[Event | Switch]
+    pickled: bytes
+
+    @classmethod
+    def of(cls, events: list[Event | Switch]) -> EventsRecorded:
+        # Plain tuples pickle several times as fast as named ones, and the rank's program waits meanwhile.
+        return cls(pickle.dumps((list(map(type, events)), list(map(tuple, events)))))
+
+    def events(self) -> list[Event | Switch]:
+        return [kind._make(fields) for kind, fields in zip(*pickle.loads(self.pickled), strict=True)]
 
 
 class ValueReported(NamedTuple):

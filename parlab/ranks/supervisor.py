@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from parlab._bulk import in_bulk
 from parlab.comm.diagnosis.monitor import Monitor
 from parlab.errors import ParlabError, RankError
 from parlab.ranks import failures
@@ -29,7 +30,6 @@ from parlab.ranks.messages import (
 from parlab.ranks.output import Output
 from parlab.ranks.processes import Launch
 from parlab.timeline import Switch, Trace
-from parlab.timeline.events import Event
 
 OnReport = Callable[[int, Any], None]
 LOOK_SECONDS = 0.05
@@ -76,8 +76,7 @@ class Supervisor:
     def _begin(self, style: str, on_report: OnReport | None) -> None:
         self.intact, self.own_variables = False, set()
         self._on_report = on_report
-        self._events: list[list[Event]] = [[] for _ in range(self.ranks)]
-        self._switches: list[list[Switch]] = [[] for _ in range(self.ranks)]
+        self._recorded: list[list[EventsRecorded]] = [[] for _ in range(self.ranks)]
         self._outputs = [Output(rank, self.ranks, style) for rank in range(self.ranks)]
         self._running = set(range(self.ranks))
         self._raised: dict[int, Failure] = {}
@@ -150,7 +149,7 @@ class Supervisor:
             return
         match message:
             case EventsRecorded():
-                self._add_events(rank, message)
+                self._recorded[rank].append(message)
             case ValueReported() if self._on_report:
                 self._on_report(rank, pickle.loads(message.pickled))
             case Ready() if not self.transport:
@@ -159,13 +158,6 @@ class Supervisor:
                 self._finished(rank, message)
             case Failure():
                 raise failures.raised({rank: message})
-
-    def _add_events(self, rank: int, message: EventsRecorded) -> None:
-        for event in message.events:
-            if isinstance(event, Switch):
-                self._switches[rank].append(event)
-            else:
-                self._events[rank].append(event)
 
     def _ready(self, message: Ready) -> None:
         self.transport = message.transport
@@ -230,11 +222,13 @@ class Supervisor:
 
     def _trace(self) -> Trace:
         devices = self.launch.devices
+        with in_bulk():  # only now, when it takes no core from a rank
+            rows = [[event for message in row for event in message.events()] for row in self._recorded]
         return Trace(
-            events=self._events,
+            events=[[event for event in row if not isinstance(event, Switch)] for row in rows],
             device="cuda" if devices.gpus else "cpu",
             shared=devices.shared or (self._crowded and not devices.gpus),
             transport=self.transport,
             truncated=self._truncated,
-            switches=self._switches,
+            switches=[[event for event in row if isinstance(event, Switch)] for row in rows],
         )

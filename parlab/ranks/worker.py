@@ -145,7 +145,7 @@ class _Rank:
     def send_events(self) -> None:
         with channel.lock:
             if events := self.recorder.drain():
-                channel.send(EventsRecorded(events))
+                channel.send(EventsRecorded.of(events))
 
     def do(self, assignment: Assignment) -> None:
         assert self.interceptor
@@ -191,6 +191,7 @@ class _Rank:
         reloaded = self.reloader.reload_edited() if self.reloader else []
         if assignment.lasting and not self.reloader:
             self.reloader = Reloader()
+        call_sites.forget_lines()
         for (module, name), value in self.variables().items():  # `from edited import name` in a cell
             if getattr(value, "__module__", None) in reloaded and hasattr(value, "__qualname__"):
                 new = getattr(sys.modules[value.__module__], value.__qualname__, value)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import median
 
-from parlab.timeline.events import Call, Compute, Event, Key, StepEdge, Wait
+from parlab.timeline.events import POINT_TO_POINT, Call, Compute, Event, Key, StepEdge, Wait
 from parlab.timeline.line import COMMUNICATION, Bar, Sample
 
 Rows = Sequence[Sequence[Event]]  # a row of events for each rank
@@ -51,7 +51,8 @@ def start_of(event: Event) -> float:
 def wall(rows: Rows, finished: Mapping[Key, Mapping[int, float]]) -> Drawing:
     """What happened. A transfer runs from its last rank's arrival until it ended, by key and rank in `finished`.
 
-    Where its end was not recorded, it runs until some rank is seen to have it.
+    Where its end was not recorded, it runs until some rank is seen to have it. So does a message, which has
+    arrived once either end is done: the other end may not look until it waits.
     """
     drawing = Drawing(join_within=50e-6)
     zero = min((start_of(row[0]) for row in rows if row), default=0.0)
@@ -73,7 +74,7 @@ def wall(rows: Rows, finished: Mapping[Key, Mapping[int, float]]) -> Drawing:
             for call in posted:
                 own = waits[key].get(call.rank)
                 end = own.end if own and own.start <= first_seen else first_seen
-                if call.rank in ends:
+                if call.rank in ends and call.kind not in POINT_TO_POINT:
                     end = min(ends[call.rank], own.end) if own else ends[call.rank]
                 drawing.transfer(call.rank, call, start - zero, max(start, end) - zero)
     return drawing

@@ -155,20 +155,19 @@ def test_slices_that_touch_still_do_in_perfettos_nanoseconds(whole, tmp_path):
     assert ends[-1] == pytest.approx(1e9 * sum(lengths), abs=125)
 
 
-def announcement(number, reader):
-    return Announcement(Call((number,), reader, "barrier", (reader,), "x" * 1000), (number,), read_to=number)
+def announce(journal, number, reader):
+    call = Call((number,), reader, "barrier", (reader,), "x" * 1000)
+    journal.announce(call, batch=(number,), readers=(reader,))
+    return Announcement(call, (number,), read_to=journal.offset)
 
 
 def test_the_journal_reads_on_after_its_start_is_given_back(tmp_path):
     launcher, rank = Journal(tmp_path), Journal(tmp_path, reader=1)
-    for index in range(3000):
-        rank.announce(announcement(index, reader=index % 2))
-    assert [entry.read_to for entry in rank.read()] == list(range(1, 3000, 2)) and len(
-        launcher.read()
-    ) == 3000
+    made = [announce(rank, index, reader=index % 2) for index in range(3000)]
+    assert rank.read() == made[1::2] and launcher.read() == made
     launcher.forget_before(rank.offset)
-    rank.announce(more := announcement(3000, reader=1))
-    assert rank.read() == launcher.read() == [more]
+    more = announce(rank, 3000, reader=1)
+    assert rank.read() == launcher.read() == [more] and more.read_to > 3_000_000
     rank.report(all_clear := StuckReport.all_clear(1))
     assert launcher.read() == [all_clear] and rank.read() == []
 

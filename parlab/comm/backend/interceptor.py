@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -68,12 +68,13 @@ class Interceptor:
             channel = kind if kind == "new_group" else self.transport.channel(labels.current(), tag)
             call = self.recorder.new_call((group.id, channel), self.rank, kind, group.ranks, source, fields)
             reduction = "SUM" if call.reduction == "AVG" else call.reduction
-            queued = not call.from_any_rank and group.id not in self.host_groups
+            from_any_rank = call.from_any_rank
+            queued = not from_any_rank and group.id not in self.host_groups
             transfer = Transfer(call, group, source, target, reduction, tag, blocking, queued)
             work = InterceptedWork(self, transfer, finish)
             if self._from_any:
                 self._match_senders()  # an earlier receive has the first claim on a send
-            if call.from_any_rank:
+            if from_any_rank:
                 self._receive_from_any(work)
             elif kind in POINT_TO_POINT and work.thread in self._batches:
                 self._batches[work.thread].append(work)
@@ -97,27 +98,40 @@ class Interceptor:
     def _start(self, works: list[InterceptedWork]) -> None:
         with self._lock:
             for work in works:
-                work.call = call = self.recorder.add_call(work.transfer.call)
-                work.transfer = work.transfer._replace(call=call)
+                transfer = work.transfer
+                work.call = transfer.call = call = self.recorder.add_call(transfer.call)
                 work.batch = works[0].call.key
                 self.unfinished[call.key] = work
-                batch = work.batch if work.transfer.queued else ()
-                self._journal.announce(Announcement(call, batch, self._journal.offset))
-            self._read_journal()
-            # A call that disagrees is withheld for good. The launcher reads the same journal and stops the run.
-            if any(work.call.key in self._matcher.disputed for work in works):
-                return
+                self._journal.announce(call, work.batch if transfer.queued else (), self._readers(work))
+            if not works[0].paired_by_transport:
+                self._read_journal()
+                # A call that disagrees is withheld for good. The launcher reads the same journal and stops the run.
+                if any(work.call.key in self._matcher.disputed for work in works):
+                    return
         if works[0].call.kind != "new_group":  # which moves no data
             self._hand_to_transport(works)
 
+    @staticmethod
+    def _readers(work: InterceptedWork) -> tuple[int, ...]:
+        """The ranks that need to hear of a call.
+
+        Where the transport pairs calls up, that leaves a receiver, which may look for any sender, and the members
+        of a barrier, which may ask who is absent.
+        """
+        call = work.call
+        return call.direction[1:] if work.paired_by_transport and call.kind != "barrier" else call.members
+
     def _hand_to_transport(self, works: list[InterceptedWork]) -> None:
-        for work in works:
-            if self.transport.connects(work.transfer):  # wait here, where a hang can be placed
-                with self.stuck.waiting_for(work):
-                    poll_until(work.all_arrived)
-        may_block = self.transport.start_may_block
-        with self.stuck.waiting_for(works[0], START_PATIENCE) if may_block else nullcontext():
-            handles = self.transport.start([work.transfer for work in works])
+        transfers = [work.transfer for work in works]
+        if self.transport.start_may_block:
+            for work in works:
+                if self.transport.connects(work.transfer):  # wait here, where a hang can be placed
+                    with self.stuck.waiting_for(work):
+                        poll_until(work.all_arrived)
+            with self.stuck.waiting_for(works[0], START_PATIENCE):
+                handles = self.transport.start(transfers)
+        else:
+            handles = self.transport.start(transfers)
         for work, handle in zip(works, handles, strict=True):
             work.handle = handle
 
@@ -147,9 +161,9 @@ class Interceptor:
 
     def _match_senders(self) -> None:
         with self._lock:
-            self._read_journal()
             unserved = set()  # a send that is read meanwhile must not go to a younger receive
             for work in list(self._from_any):
+                self._read_journal()
                 channel = work.transfer.call.key
                 send = None if channel in unserved else self._matcher.send_for(work.call)
                 if not send:
@@ -157,7 +171,7 @@ class Interceptor:
                     continue
                 self.stuck.withdraw()
                 self._from_any.remove(work)
-                work.transfer = work.transfer._replace(call=work.transfer.call._replace(peer=send.rank))
+                work.transfer.call = work.transfer.call._replace(peer=send.rank)
                 self._start([work])
 
     def all_arrived(self, work: InterceptedWork) -> bool:
@@ -203,6 +217,7 @@ class Interceptor:
                 if not work.future:  # its callbacks could hold this thread up
                     work.is_completed()
         with self._lock:
+            self._read_journal()  # so that the launcher can let go of what every rank has read
             self.stuck.report(self._in_flight())
 
     def set_returned(self, returned: bool) -> None:

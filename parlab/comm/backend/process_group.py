@@ -35,8 +35,8 @@ def _flatten(tensors: Tensors, read: bool = True) -> Tensor:
             raise ValueError(
                 f"One call's tensors must share a dtype, not {[each.dtype for each in tensors]}."
             )
-    if len(tensors) == 1 and first.is_contiguous():
-        return first.data.as_strided((first.numel(),), (1,))
+    if len(tensors) == 1 and first.is_contiguous() and not first.is_neg():
+        return first.data if first.stride() == (1,) else first.data.as_strided((first.numel(),), (1,))
     if not read:
         return first.new_empty(sum(tensor.numel() for tensor in tensors))
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
@@ -221,12 +221,13 @@ class ProcessGroup(dist.ProcessGroup):
         return self._post("recv", tensors, tensors, tag=tag)
 
     def _peer(self, peer: int) -> int:
-        if not 0 <= peer < self.size() or peer == self.rank():
+        ranks = self._group.ranks
+        if not 0 <= peer < len(ranks) or ranks[peer] == self._interceptor.rank:
             raise ValueError(
                 f"Rank {self.rank()} cannot send to or receive from {peer}: the peer must be another rank from 0 "
                 f"to {self.size() - 1}. For a ring, use (rank + 1) % size and (rank - 1) % size."
             )
-        return self._group.ranks[peer]
+        return ranks[peer]
 
     def keep_on_host(self) -> None:
         """This group's calls take no place in the queue that models NCCL."""

@@ -34,6 +34,7 @@ class InterceptedWork(dist.Work):
         self.handle: Handle | None = None
         self.batch: Key | None = None  # the first key of the calls it was started with; None until started
         self.on_gpu = transfer.source.is_cuda
+        self.paired_by_transport = interceptor.transport.pairs_up(self.call)
         self._interceptor, self._finish = interceptor, finish
         self._lock = threading.Lock()
         self.thread = threading.get_ident()  # the one that made the call
@@ -61,7 +62,8 @@ class InterceptedWork(dist.Work):
         return True
 
     def all_arrived(self) -> bool:
-        return self._interceptor.all_arrived(self)
+        """Whether only the transport can still hold this call up."""
+        return bool(self.handle and self.paired_by_transport) or self._interceptor.all_arrived(self)
 
     def _complete(self) -> None:
         with self._lock:
@@ -75,10 +77,10 @@ class InterceptedWork(dist.Work):
                 except RuntimeError:
                     time.sleep(2)  # most likely a peer has died: let the launcher name that as the cause
                     raise
-            poll_until(self.all_arrived)
+            if not self.paired_by_transport:
+                poll_until(self.all_arrived)
             if self._finish:
-                with torch.no_grad():
-                    self._result = self._finish()
+                self._result = self._finish()
             self._interceptor.unfinished.pop(self.call.key, None)
             self.finished = True
             del self.transfer, self._finish  # a handle that is kept must not keep staging buffers alive

@@ -17,7 +17,7 @@ import struct
 from pathlib import Path
 
 from parlab.comm.diagnosis.entries import Announcement, Entry, StuckReport
-from parlab.timeline.events import Call
+from parlab.timeline.events import Call, Key
 
 MOST_RANKS = 64  # an entry names its readers in a mask of this many bits
 _HEADER = struct.Struct("<IQ?")  # length, readers, whether it is an announcement
@@ -33,11 +33,11 @@ class Journal:
         self._forgotten = 0
         self.offset = 0
 
-    def announce(self, entry: Announcement) -> None:
-        """To the call's members and the launcher."""
+    def announce(self, call: Call, batch: Key, readers: tuple[int, ...]) -> None:
+        """To these ranks and the launcher, which read it as an `Announcement`."""
         # Every call pays for this, and marshal is several times as fast as pickle. It takes only plain tuples.
-        body = marshal.dumps((tuple(entry.call), entry.batch, entry.read_to))
-        self._append(body, entry.call.members, is_announcement=True)
+        body = marshal.dumps((tuple(call), batch, self.offset))
+        self._append(body, readers, is_announcement=True)
 
     def report(self, entry: StuckReport) -> None:
         """To the launcher alone."""

@@ -19,6 +19,8 @@ ADVICE = {
     "not the caller's own.",
     "members": "Every rank must create every group, member or not, in the same order.",
 }
+_TERMS = ("kind", "label", "dtype", "size", "reduction", "root", "members")
+_NEVER_SWAPPED = (*POINT_TO_POINT, "barrier", "new_group")
 
 
 class Matcher:
@@ -50,24 +52,23 @@ class Matcher:
         return None
 
 
+def terms(call: Call) -> tuple[Any, ...]:
+    """All that paired calls must have alike. An all-to-all's sizes are not here: they differ for each pair."""
+    if call.kind in POINT_TO_POINT:
+        return "message", call.label, call.dtype, call.elements
+    if call.kind == "all_to_all":
+        return call.kind, call.label, call.dtype
+    return call.kind, call.label, call.dtype, call.elements, call.reduction, call.peer, call.splits
+
+
 def disagreement(a: Call, b: Call) -> str:
     """The first thing in which two paired calls differ, or ""."""
-    paired = a.kind in POINT_TO_POINT  # a send's key is shared only by its receive
-    if a.kind != b.kind and not paired:
-        return "kind"
-    if a.label != b.label:
-        return "label"
-    if a.dtype != b.dtype:
-        return "dtype"
-    if a.kind == "all_to_all":
-        return "" if _expects(a, b) and _expects(b, a) else "size"
-    if a.elements != b.elements:
+    ours, theirs = terms(a), terms(b)
+    if ours != theirs:
+        return next(name for name, one, other in zip(_TERMS, ours, theirs, strict=False) if one != other)
+    if a.kind == "all_to_all" and not (_expects(a, b) and _expects(b, a)):
         return "size"
-    if a.reduction != b.reduction:
-        return "reduction"
-    if a.peer != b.peer and not paired:
-        return "root"
-    return "members" if a.splits != b.splits else ""
+    return ""
 
 
 def _expects(receiver: Call, sender: Call) -> bool:
@@ -98,9 +99,9 @@ class SwapFinder:
         self._told: set[frozenset[str]] = set()
 
     def check(self, calls: Sequence[Call]) -> str | None:
-        a, *others = sorted(calls, key=lambda call: call.rank)
-        if a.label or a.kind in (*POINT_TO_POINT, "barrier", "new_group"):
+        if calls[0].label or calls[0].kind in _NEVER_SWAPPED:
             return None
+        a, *others = sorted(calls, key=lambda call: call.rank)
         # The text of a line, not its number: the two branches of an `if rank == 0` are different lines.
         for b in (other for other in others if other.source != a.source):
             alike = (a.key[0], a.kind, a.dtype, a.elements, a.reduction, a.peer, a.rank, b.rank)

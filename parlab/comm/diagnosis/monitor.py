@@ -94,12 +94,13 @@ class Monitor:
         return found
 
     def _add_call(self, entry: Announcement) -> None:
-        self._read_to[entry.call.rank] = entry.read_to
-        paired = self.matcher.add(entry.call)
+        call, batch, read_to = entry
+        self._read_to[call.rank] = read_to
+        paired = self.matcher.add(call)
         if paired and (warning := self._swaps.check(paired)):
             self._warnings.append(warning)
         if self.preemptive:
-            self._single_queues.add(entry.call, entry.batch)
+            self._single_queues.add(call, batch, last=paired is not None)
 
     def _add_report(self, report: StuckReport) -> None:
         self.stuck.pop(report.rank, None)

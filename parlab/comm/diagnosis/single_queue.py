@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Container
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from parlab.comm.diagnosis.matching import describe, name_ranks, table
 from parlab.timeline.events import Call, Key
@@ -12,7 +12,8 @@ from parlab.timeline.events import Call, Key
 LONGEST_QUEUE = 100_000  # a replay that is stuck would otherwise keep every later call
 
 
-class _Batch(NamedTuple):
+@dataclass(slots=True)
+class _Batch:
     """Calls that start together."""
 
     key: Key  # of the first
@@ -24,8 +25,8 @@ class SingleQueues:
         self._queues: list[deque[_Batch]] = [deque() for _ in range(ranks)]
         self._full = False
 
-    def add(self, call: Call, batch: Key) -> None:
-        """Enter a rank's next call, and take out every call that is now first on all of its members."""
+    def add(self, call: Call, batch: Key, last: bool) -> None:
+        """Enter a rank's next call. If it is the `last` of its members, take out every call that can now run."""
         queue = self._queues[call.rank]
         self._full |= len(queue) >= LONGEST_QUEUE
         if self._full or call.kind == "new_group":
@@ -36,7 +37,8 @@ class SingleQueues:
         if not queue or queue[-1].key != batch:
             queue.append(_Batch(batch, {}))
         queue[-1].calls[call.key] = call
-        self._advance([call])
+        if last and len(queue) == 1:
+            self._advance([call])
 
     def _take_out_send(self, call: Call) -> None:
         """A receive from any rank joins no queue, so the send that it has taken waits for nothing."""
@@ -53,12 +55,13 @@ class SingleQueues:
     def _advance(self, candidates: list[Call]) -> None:
         while candidates:
             call = candidates.pop()
-            if all(call.key in self._first(rank) for rank in call.members):
-                for rank in call.members:
-                    del self._first(rank)[call.key]
-                    if not self._first(rank):
-                        self._queues[rank].popleft()
-                        candidates += self._first(rank).values()
+            queues = [self._queues[rank] for rank in call.members]
+            if all(queue and call.key in queue[0].calls for queue in queues):
+                for queue in queues:
+                    del queue[0].calls[call.key]
+                    if not queue[0].calls:
+                        queue.popleft()
+                        candidates += queue[0].calls.values() if queue else ()
 
     def warning(self, unanswered: Container[Key]) -> str | None:
         """What to say if some call that every member made is still in the queues. They then start afresh."""

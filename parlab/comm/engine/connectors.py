@@ -1,8 +1,8 @@
 """Connectors: bounded queues of chunks from one rank to another, each private to one collective.
 
-A chunk lies in a slot of its sender's shared memory. A short note through a pipe tells the receiver that the
-slot is full, and another tells the sender that it is free. Pipes order memory on every processor, and a rank
-can sleep on them. A connector borrows its slots only while they are full, so finished collectives cost nothing.
+A chunk lies in a slot of shared memory, which the rank that first sends it lends to the collective. It stays in
+that slot on its way round a ring, and the last rank to read it gives the slot back. So finished collectives cost
+nothing. What travels is a short note through a pipe: pipes order memory on every processor, and a rank can sleep on them.
 """
 
 from __future__ import annotations
@@ -19,9 +19,14 @@ from pathlib import Path
 
 import numpy as np
 
-SLOTS = 4  # that one connector may have full at once
+SLOTS = 4  # that a rank may lend to one connector at once
+NO_SLOT = -1  # what an empty chunk lies in
 SPIN_SECONDS = 100e-6  # a longer wait is slept through
-_FULL, _FREE = struct.Struct("<QQQ"), struct.Struct("<Q")  # (collective, sender, slot) and (slot,)
+_MANY_LENT = 1024  # slots, whose return could fill a pipe
+_FULL, _FREE = struct.Struct("<Qqq"), struct.Struct("<q")  # (collective, sender, slot) and (slot,)
+_SLOTS_OF_A_RANK = (
+    1 << 48
+)  # a slot's number is its lender's rank times this, plus its place in that rank's memory
 
 Connector = tuple[int, int]  # a collective's id, and the rank at the other end
 
@@ -38,53 +43,62 @@ class Connectors:
         self._maps: dict[int, mmap.mmap] = {}
         self._spare: dict[int, list[int]] = defaultdict(list)  # slots, by size
         self._lent: dict[int, tuple[Connector, int]] = {}  # slot -> its connector and size
-        self._sent: dict[Connector, int] = {}  # how many slots are full
+        self._sent: dict[Connector, int] = {}  # how many slots each has been lent
         self.arrived: dict[Connector, deque[int]] = {}  # never holds an empty queue
         self.size = 0  # bytes of shared memory
         self.news = False  # whether any note has been read since the daemon last cleared this
         self.cramped = False  # likewise, whether a connector was found full
 
     def has_room(self, connector: Connector) -> bool:
-        if self._sent.get(connector, 0) == SLOTS:
+        if self._sent.get(connector) == SLOTS:
             self._reclaim()
-            if self._sent.get(connector, 0) == SLOTS:
+            if self._sent.get(connector) == SLOTS:
                 self.cramped = True
                 return False
         return True
 
-    def borrow(self, connector: Connector, dtype: np.dtype, count: int) -> tuple[int, np.ndarray]:
+    def borrow(self, connector: Connector, nbytes: int) -> int:
         """An empty slot, to fill and `send`."""
-        nbytes = count * dtype.itemsize
         size = max(64, 1 << (nbytes - 1).bit_length())  # a power of two, so that slots can be used again
         if not (spare := self._spare[size]):
             self._reclaim()
         slot = spare.pop() if spare else self._grow(size)
         self._lent[slot] = (connector, size)
         self._sent[connector] = self._sent.get(connector, 0) + 1
-        return slot, self._view(self._rank, slot, dtype, count)
+        return slot
 
     def send(self, connector: Connector, slot: int) -> None:
         self._post(self._pipe("full", connector[1]), _FULL.pack(connector[0], self._rank, slot))
 
-    def peek(self, connector: Connector, dtype: np.dtype, count: int) -> np.ndarray:
-        """The oldest chunk that has arrived, to read and `release`."""
-        return self._view(connector[1], self.arrived[connector][0], dtype, count)
-
-    def release(self, connector: Connector) -> None:
-        slot = self.arrived[connector].popleft()
-        if not self.arrived[connector]:
+    def receive(self, connector: Connector) -> int:
+        """The slot of the oldest chunk that has arrived, to `send` on or to `release`."""
+        queue = self.arrived[connector]
+        if len(queue) == 1:
             del self.arrived[connector]
-        self._post(self._pipe("free", connector[1]), _FREE.pack(slot))
+        return queue.popleft()
 
-    def listen(self, seconds: float | None) -> bool:
+    def chunk(self, slot: int, dtype: np.dtype, count: int) -> np.ndarray:
+        """What lies in a slot."""
+        lender, place = divmod(slot, _SLOTS_OF_A_RANK)
+        memory = self._maps.get(lender)
+        if memory is None or place + count * dtype.itemsize > len(memory):
+            with open(self._folder / f"slots-{lender}", "r+b") as file:
+                memory = self._maps[lender] = mmap.mmap(file.fileno(), 0)
+        return np.ndarray(count, dtype, memory, place)
+
+    def release(self, slot: int) -> None:
+        self._post(self._pipe("free", slot // _SLOTS_OF_A_RANK), _FREE.pack(slot))
+
+    def listen(self, seconds: float | None, spin: bool = True) -> bool:
         """Wait for a note, for ever if `seconds` is None. Return whether one came."""
-        spin_until = time.perf_counter() + (SPIN_SECONDS if seconds is None else min(seconds, SPIN_SECONDS))
+        started = time.perf_counter()
         while not self.collect():
-            if time.perf_counter() >= spin_until:
-                if seconds is not None and seconds <= SPIN_SECONDS:
-                    return False
-                pipes = [self._full, self._free] if self.cramped else [self._full]
-                select.select(pipes, [], [], None if seconds is None else seconds - SPIN_SECONDS)
+            waited = time.perf_counter() - started
+            if seconds is not None and waited >= seconds:
+                return False
+            if not spin or waited >= SPIN_SECONDS:
+                pipes = [self._full, self._free] if self._awaits_slots() else [self._full]
+                select.select(pipes, [], [], None if seconds is None else seconds - waited)
                 return self.collect()
             os.sched_yield()  # with more ranks than cores, the peer may need this one
         return True
@@ -96,12 +110,15 @@ class Connectors:
             for collective, sender, slot in _FULL.iter_unpack(notes):
                 if sender != self._rank:
                     self.arrived.setdefault((collective, sender), deque()).append(slot)
-        return (self.cramped and self._reclaim()) or bool(notes)
+        return (self._awaits_slots() and self._reclaim()) or bool(notes)
 
     def ring(self) -> None:
         """End a `listen` of this rank's own."""
         with contextlib.suppress(BlockingIOError):  # a full pipe ends it too
             os.write(self._full.fileno(), _FULL.pack(0, self._rank, 0))
+
+    def _awaits_slots(self) -> bool:
+        return self.cramped or len(self._lent) > _MANY_LENT
 
     def _reclaim(self) -> bool:
         if not (notes := self._free.read(_FREE.size << 10)):
@@ -130,19 +147,12 @@ class Connectors:
         return os.open(path, os.O_RDWR | os.O_NONBLOCK)
 
     def _grow(self, size: int) -> int:
-        slot, self.size = self.size, self.size + size
+        place, self.size = self.size, self.size + size
         if self.size > os.fstat(self._file).st_size:
             os.ftruncate(self._file, max(2 * self.size, 1 << 24))  # sparse, so that it is seldom mapped again
         # With no room left this raises, where a store to the mapped memory would be a SIGBUS.
-        os.pwrite(self._file, bytes(size), slot)
-        return slot
-
-    def _view(self, rank: int, slot: int, dtype: np.dtype, count: int) -> np.ndarray:
-        memory = self._maps.get(rank)
-        if memory is None or slot + count * dtype.itemsize > len(memory):
-            with open(self._folder / f"slots-{rank}", "r+b") as file:
-                memory = self._maps[rank] = mmap.mmap(file.fileno(), 0)
-        return np.ndarray(count, dtype, memory, slot)
+        os.pwrite(self._file, bytes(size), place)
+        return self._rank * _SLOTS_OF_A_RANK + place
 
 
 def _shared_file(path: Path) -> int:

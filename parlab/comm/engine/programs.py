@@ -58,6 +58,8 @@ def program(
         chain = _chain(kind, members[first:] + members[:first], rank, elements, chunk)
         handshake = _exchange(members, me, [0] * n, [0] * n, chunk)  # so that no rank ends before all begin
         return (*handshake, *chain)
+    if kind in ("send", "recv"):
+        return tuple(_message(kind, members[1], elements, chunk))
     sends, receives = splits if kind == "all_to_all" else _direct_sizes(kind, members, rank, elements, root)
     return tuple(_exchange(members, me, sends, receives, chunk))
 
@@ -69,14 +71,9 @@ def _direct_sizes(
     piece = elements // len(members)
     nobody = [0] * len(members)
     everyone = [piece] * len(members)
-    only_peer = [0 if member == rank else elements for member in members]
     only_root = [piece if member == root else 0 for member in members]
     everyone_if_root = everyone if rank == root else nobody
     match kind:
-        case "send":
-            return only_peer, nobody
-        case "recv":
-            return nobody, only_peer
         case "gather":
             return only_root, everyone_if_root
         case "scatter":
@@ -119,6 +116,17 @@ def _chain(kind: str, order: Sequence[int], rank: int, elements: int, chunk: int
         reads, keeps = left is None, left is not None
     for part in _chunks(0, elements, chunk):
         yield Primitive(_length(part), left, part if reads else None, part if keeps else None, right)
+
+
+def _message(kind: str, peer: int, elements: int, chunk: int) -> Iterator[Primitive]:
+    """The receiver sends an empty chunk to say that it has begun, and the sender ends only when it has that."""
+    parts = _chunks(0, elements, chunk)
+    if kind == "send":
+        yield from (Primitive(_length(part), read=part, send=peer) for part in parts)
+        yield Primitive(0, receive=peer)
+    else:
+        yield Primitive(0, send=peer)
+        yield from (Primitive(_length(part), peer, keep=part) for part in parts)
 
 
 def _exchange(

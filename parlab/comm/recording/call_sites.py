@@ -34,12 +34,20 @@ def name_line(filename: str, number: int) -> tuple[str, str]:
     return f"{place}, line {number}", linecache.getline(filename, number).strip()[:200]
 
 
+def forget_lines() -> None:
+    """Cells have been renumbered, or files edited."""
+    _name_known_line.cache_clear()
+
+
+_name_known_line = functools.cache(name_line)
+
+
 def caller() -> tuple[str, str]:
     # On a GPU, backward runs on a thread of autograd's, and the user's line is on the main thread.
     frame = _users_frame(sys._getframe(1))
     frame = frame or _users_frame(sys._current_frames().get(threading.main_thread().ident or 0))
     frame = _above_runners(frame) or frame
-    return name_line(frame.f_code.co_filename, frame.f_lineno) if frame else ("inside PyTorch", "")
+    return _name_known_line(frame.f_code.co_filename, frame.f_lineno) if frame else ("inside PyTorch", "")
 
 
 def caller_file() -> str:

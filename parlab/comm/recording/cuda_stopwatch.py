@@ -15,6 +15,7 @@ class CudaStopwatch(Stopwatch):
     """Times compute between CUDA events. Ranks that share a GPU name one file, and take turns by it."""
 
     def __init__(self, turn_file: Path | None) -> None:
+        super().__init__()
         self._device = torch.cuda.current_device()
         self._first = torch.cuda.Event(enable_timing=True)
         self._last = torch.cuda.Event(enable_timing=True)

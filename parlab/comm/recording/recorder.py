@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -32,6 +32,9 @@ class Span(NamedTuple):
 class Stopwatch:
     """Times compute on a CPU by the thread's CPU time, which stands still while another rank has the core."""
 
+    def __init__(self) -> None:
+        self._main_thread = threading.main_thread().ident
+
     def start(self) -> None:
         self._started = time.thread_time()
 
@@ -39,10 +42,10 @@ class Stopwatch:
         return time.thread_time() - self._started
 
     def stop(self) -> float:
-        return self.read()
+        return time.thread_time() - self._started
 
     def drives_this_thread(self) -> bool:
-        return threading.current_thread() is threading.main_thread()
+        return threading.get_ident() == self._main_thread
 
     def give_way(self) -> None:
         """The program is only polling, so let ranks that share its device compute."""
@@ -61,7 +64,7 @@ class Recorder:
         self._events: deque[Event | Switch] = deque()
         self._samples: list[tuple[float, dict[str, float]]] = []
         self._since: float | None = None
-        self._calls_made: Counter[Key] = Counter()
+        self._calls_made: dict[Key, int] = {}
 
     def paused(self) -> _Pause:
         """A block that is not the rank's own work. It yields whether this thread was being recorded."""
@@ -104,8 +107,8 @@ class Recorder:
     def add_call(self, call: Call) -> Call:
         """Record that a call starts. Return it with its full key, which its partners on other ranks get too."""
         stem = (*call.key, *call.direction)
-        self._calls_made[stem] += 1
-        call = call._replace(key=(*stem, self._calls_made[stem]), time=time.monotonic())
+        self._calls_made[stem] = number = self._calls_made.get(stem, 0) + 1
+        call = call._replace(key=(*stem, number), time=time.monotonic())
         unlabelled = self.default_label and not call.label
         self.add(call._replace(label=self.default_label) if unlabelled else call)
         return call
@@ -115,21 +118,19 @@ class Recorder:
         self.add(Wait(key, started, time.monotonic()))
 
     def add(self, event: Event) -> None:
-        self._copy(event)
+        if (copies := self._copies) is not None:
+            copies.append(event)
         self.room -= 1
         if self.room >= 0:
             self._events.append(event)
 
     def switch(self, switch: Switch) -> None:
         """These have room of their own, so that a busy daemon cannot cut the timeline short."""
-        self._copy(switch)
+        if (copies := self._copies) is not None:
+            copies.append(switch)
         self.switch_room -= 1
         if self.switch_room >= 0 and self.room > 0:
             self._events.append(switch)
-
-    def _copy(self, event: Event | Switch) -> None:
-        if (copies := self._copies) is not None:
-            copies.append(event)
 
     @contextmanager
     def copying(self) -> Iterator[list[Event | Switch]]:

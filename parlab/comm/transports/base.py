@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple, Protocol
@@ -43,7 +44,8 @@ class Group(NamedTuple):
     ranks: tuple[int, ...]
 
 
-class Transfer(NamedTuple):
+@dataclass(slots=True)
+class Transfer:
     """A call with its data, as flat contiguous tensors. Pieces of a whole lie in the group's order.
 
     all_reduce, reduce, broadcast, send and recv have one tensor, which is both `source` and `target`.
@@ -93,7 +95,7 @@ class Handle(Protocol):
 
 class Transport(ABC):
     name: str
-    start_may_block = False
+    start_may_block = False  # if so, the interceptor asks `connects` first
     shows_in_profiler = True  # whether it tells torch.profiler of its transfers itself
 
     def open(self, group: Group) -> None:  # noqa: B027
@@ -101,6 +103,10 @@ class Transport(ABC):
 
     def close(self, group: Group) -> None:  # noqa: B027
         """Free what a group holds. None of its calls is unfinished on this rank."""
+
+    def pairs_up(self, call: Call) -> bool:
+        """Whether this call ends here only if every member makes it, and all agree. If not, the caller must check."""
+        return False
 
     def connects(self, transfer: Transfer) -> bool:
         """Whether this call is the first on its link, and so cannot start until the peer has made its own."""

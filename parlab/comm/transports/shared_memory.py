@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from parlab.comm.diagnosis.entries import Dependencies, QueueDependency
-from parlab.comm.engine.connectors import Connectors
+from parlab.comm.diagnosis.matching import terms
+from parlab.comm.engine.connectors import SLOTS, Connectors
 from parlab.comm.engine.daemon import Daemon, Submission, Task
 from parlab.comm.engine.options import Engine
 from parlab.comm.engine.programs import program
@@ -26,7 +27,7 @@ from parlab.comm.transports.base import (
     deliver,
     wire,
 )
-from parlab.timeline.events import Call, Key, Switch
+from parlab.timeline.events import POINT_TO_POINT, Call, Key, Switch
 
 _UFUNCS = {
     "SUM": np.add,
@@ -52,11 +53,18 @@ class SharedMemory(Transport):
     def channel(self, label: str, tag: int) -> Hashable:
         return label, tag
 
+    def pairs_up(self, call: Call) -> bool:
+        """A call's terms are part of its connectors' names, so calls that disagree never get each other's chunks."""
+        return call.kind not in ("all_to_all", "new_group")
+
     def start(self, transfers: Sequence[Transfer]) -> list[Handle]:
-        handles = [_Staged(self.daemon, transfer) for transfer in transfers]
-        stream = self._stream_of(transfers[0].call.label)
-        self.daemon.submit(Submission([handle.task for handle in handles], stream, transfers[0].queued))
-        return list(handles)
+        handles: list[Handle] = []
+        submission = Submission([], self._stream_of(transfers[0].call.label), transfers[0].queued)
+        for transfer in transfers:
+            handles.append(staged := _Staged(self.daemon, transfer))
+            submission.tasks.append(staged.task)
+        self.daemon.submit(submission)
+        return handles
 
     def _stream_of(self, label: str) -> int:
         """Labels are dealt out to the streams in turn."""
@@ -97,32 +105,46 @@ class SharedMemory(Transport):
 class _Staged:
     """A task, and the way back from the host's arrays to the caller's tensor."""
 
+    __slots__ = ("_daemon", "_result", "_transfer", "task")
+
     def __init__(self, daemon: Daemon, transfer: Transfer) -> None:
         self._daemon, self._transfer = daemon, transfer
-        call = transfer.call
-        source = wire(transfer.source, transfer).cpu()
-        self._result = source if transfer.target is transfer.source else wire(transfer.target, transfer).cpu()
-        typestr = _typestr(source.dtype)
-        source_array = as_array(source, typestr)
-        target_array = source_array if self._result is source else as_array(self._result, typestr)
-        # What is not reduced travels as bytes.
-        scale = 1 if transfer.reduction else call.itemsize
-        splits = tuple(tuple(count * scale for count in side) for side in call.splits)
-        steps = program(
-            call.kind, call.members, call.rank, call.elements * scale, source.itemsize, call.peer, splits
-        )
-        name = int.from_bytes(hashlib.blake2b(repr(call.key).encode(), digest_size=8).digest())
-        reduce = _reducer(transfer.reduction, source.dtype) if transfer.reduction else None
-        self.task = Task(call.key, name, steps, source_array, target_array, reduce, transfer.blocking)
+        call, source, target = transfer.call, transfer.source, transfer.target
+        if transfer.reduction:
+            source, target = wire(source, transfer), wire(target, transfer)
+            typestr, reduce = _typestr(source.dtype), _reducer(transfer.reduction, source.dtype)
+            elements, itemsize = call.elements, source.itemsize
+        else:  # it travels as bytes
+            typestr, reduce = "|u1", None
+            elements, itemsize = call.elements * call.itemsize, 1
+        self._result = target.cpu()
+        target_array = as_array(self._result, typestr)
+        source_array = target_array if transfer.source is transfer.target else as_array(source.cpu(), typestr)
+        splits = call.splits and tuple(tuple(count * call.itemsize for count in side) for side in call.splits)
+        steps = program(call.kind, call.members, call.rank, elements, itemsize, call.peer, splits)
+        name = _first_id(call.key[:-1], terms(call)) + call.key[-1]
+        eager = (
+            call.kind in POINT_TO_POINT and len(steps) <= SLOTS + 1
+        )  # the whole message fits its connector
+        self.task = Task(call.key, name, steps, source_array, target_array, reduce, transfer.blocking, eager)
 
     def wait(self) -> None:
         self._daemon.wait(self.task)
         self.task.source = self.task.target = _NOTHING  # the daemon's thread may hold the task a while longer
-        if self._transfer.call.kind != "send":
-            deliver(self._result, self._transfer.target, self._transfer)
+        transfer = self._transfer
+        if self._result is not transfer.target and transfer.call.kind != "send":
+            deliver(wire(self._result, transfer), transfer.target, transfer)
 
     def done(self) -> bool:
+        if self.task.eager and not self.task.done:
+            self._daemon.advance()
         return self.task.done
+
+
+@functools.lru_cache(maxsize=4096)
+def _first_id(stem: Key, agreed: tuple[object, ...]) -> int:
+    """The calls of one stem are numbered from here. Python's own hash of a string differs between processes."""
+    return int.from_bytes(hashlib.blake2b(repr((stem, agreed)).encode(), digest_size=8).digest()) >> 1
 
 
 @functools.cache
@@ -133,8 +155,8 @@ def _typestr(dtype: torch.dtype) -> str:
 @functools.cache
 def _reducer(reduction: str, dtype: torch.dtype) -> Callable[..., object]:
     def in_torch(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
-        if len(a):
-            first, second, result = (torch.from_numpy(array).view(dtype) for array in (a, b, out))
-            REDUCTIONS[reduction](first, second, out=result)
+        first, second, result = (torch.from_numpy(array).view(dtype) for array in (a, b, out))
+        REDUCTIONS[reduction](first, second, out=result)
 
-    return in_torch if dtype in _HALVES else _UFUNCS[reduction]
+    quietly = np.errstate(all="ignore")  # an overflow gives inf in silence, as in torch
+    return in_torch if dtype in _HALVES else quietly(_UFUNCS[reduction])

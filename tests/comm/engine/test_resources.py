@@ -83,22 +83,23 @@ def test_without_anonymous_memory_a_file_in_the_folder_serves(tmp_path, monkeypa
     monkeypatch.delattr(os, "memfd_create", raising=False)
     sender, receiver, dtype = Connectors(tmp_path, 0), Connectors(tmp_path, 1), torch.ones(1).numpy().dtype
     for count in (3, 5_000_000):  # the second outgrows what the receiver has mapped
-        slot, chunk = sender.borrow((7, 1), dtype, count)
-        chunk[:] = count
+        slot = sender.borrow((7, 1), count * dtype.itemsize)
+        sender.chunk(slot, dtype, count)[:] = count
         sender.send((7, 1), slot)
-        assert receiver.listen(None) and (receiver.peek((7, 0), dtype, count) == count).all()
-        receiver.release((7, 0))
+        assert receiver.listen(None) and receiver.receive((7, 0)) == slot
+        assert (receiver.chunk(slot, dtype, count) == count).all()
+        receiver.release(slot)
     assert not (tmp_path / "slots-0").is_symlink()
 
 
 def test_a_connector_is_bounded_and_private(tmp_path):
-    sender, receiver, dtype = Connectors(tmp_path, 0), Connectors(tmp_path, 1), torch.ones(1).numpy().dtype
+    sender, receiver = Connectors(tmp_path, 0), Connectors(tmp_path, 1)
     for _ in range(4):
         assert sender.has_room((7, 1))
-        sender.send((7, 1), sender.borrow((7, 1), dtype, 1)[0])
+        sender.send((7, 1), sender.borrow((7, 1), 4))
     assert not sender.has_room((7, 1)) and sender.has_room((8, 1))
     receiver.collect()
-    receiver.release((7, 0))
+    receiver.release(receiver.receive((7, 0)))
     assert sender.has_room((7, 1))
 
 
