@@ -82,8 +82,9 @@ def _checked_job(
     is_small = sum(parameter.numel() for parameter in model.parameters()) <= TRIED_WITH_VALUES
 
     def on_shapes(*args: Any) -> Any:
+        check = partial(check_layout, find_tp_plan=partial(_shared_plan, folder))
         with operations, operations.on_host("trial", 1), operations.stand_ins.trusted():
-            return check_layout(*args, find_tp_plan=partial(_shared_plan, folder))
+            return check(*args)
 
     return Job(model, [batch], layout, **options, check=check_layout if is_small else on_shapes)
 

@@ -89,7 +89,8 @@ class MemoryMeter(_torch.DispatchMode):
         self._dead: deque[int] = deque()  # a storage may die on a transport's thread
         self._peak, self._sampled = 0, dict(self.live)
         self._since_peak: set[int] = set()  # the storages that were made after it
-        self._state_seen: tuple[list[int], int] | None = None  # its tensors' ids and its bytes, when last read
+        # The optimizer's state when it was last read: its tensors' ids, and its bytes.
+        self._state_seen: tuple[list[int], int] | None = None
 
     def __enter__(self) -> MemoryMeter:
         _running.append(self)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import html
 import json
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
-from collections.abc import Sequence
 from typing import Any
 
 import plotly.graph_objects as go

@@ -2,7 +2,8 @@
 
 A chunk lies in a slot of shared memory, which the rank that first sends it lends to the collective. It stays in
 that slot on its way round a ring, and the last rank to read it gives the slot back. So finished collectives cost
-nothing. What travels is a short note through a pipe: pipes order memory on every processor, and a rank can sleep on them.
+nothing. What travels is a short note through a pipe: pipes order memory on every processor, and a rank can sleep
+on them.
 """
 
 from __future__ import annotations
@@ -24,9 +25,8 @@ NO_SLOT = -1  # what an empty chunk lies in
 SPIN_SECONDS = 100e-6  # a longer wait is slept through
 _MANY_LENT = 1024  # slots, whose return could fill a pipe
 _FULL, _FREE = struct.Struct("<Qqq"), struct.Struct("<q")  # (collective, sender, slot) and (slot,)
-_SLOTS_OF_A_RANK = (
-    1 << 48
-)  # a slot's number is its lender's rank times this, plus its place in that rank's memory
+# A slot's number is its lender's rank times this, plus its place in that rank's memory.
+_SLOTS_OF_A_RANK = 1 << 48
 
 Connector = tuple[int, int]  # a collective's id, and the rank at the other end
 

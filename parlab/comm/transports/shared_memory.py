@@ -123,9 +123,8 @@ class _Staged:
         splits = call.splits and tuple(tuple(count * call.itemsize for count in side) for side in call.splits)
         steps = program(call.kind, call.members, call.rank, elements, itemsize, call.peer, splits)
         name = _first_id(call.key[:-1], terms(call)) + call.key[-1]
-        eager = (
-            call.kind in POINT_TO_POINT and len(steps) <= SLOTS + 1
-        )  # the whole message fits its connector
+        fits_its_connector = len(steps) <= SLOTS + 1
+        eager = call.kind in POINT_TO_POINT and fits_its_connector
         self.task = Task(call.key, name, steps, source_array, target_array, reduce, transfer.blocking, eager)
 
     def wait(self) -> None:
