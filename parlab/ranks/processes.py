@@ -74,9 +74,8 @@ def preload(module: str) -> None:
 def start_host_early() -> None:
     """Let the host import torch while the caller does other work. This neither waits nor fails."""
     if sys.platform != "win32":
-        with contextlib.suppress(
-            ParlabError, ValueError, OSError
-        ):  # a launch will meet it again, and explain
+        # A launch will meet the error again, and explain it.
+        with contextlib.suppress(ParlabError, ValueError, OSError):
             _current_host(load_settings())
 
 
