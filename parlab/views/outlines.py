@@ -9,7 +9,8 @@ from typing import Any
 from parlab.views import theme
 
 PLOT_PIXELS = 590  # across the bars of the narrowest chart
-_SLIVER_PIXELS = 2  # an outline would swallow a thinner bar
+_SLIVER_PIXELS = 2  # a full outline would swallow a thinner bar
+_OUTLINE_PIXELS = 0.6
 
 Box = tuple[float, float, float]  # a bar's place on the y axis, its start and its end
 
@@ -19,19 +20,23 @@ def parted(
 ) -> dict[str, Any]:
     """The plotly marker of bars on an axis of length `span`.
 
-    A bar has a dark outline. A sliver has no room for one, so in a run of slivers every second one is darker.
-    With `keep_visible`, a sliver is widened by an outline of its own colour.
+    A bar has a dark outline. In a run of slivers only every second one has, and it is finer. The fill never varies,
+    because a darker fill would pass for another kind of work after a zoom.
+    With `keep_visible`, the other slivers are widened by an outline of their own colour.
     """
     pixel = span / PLOT_PIXELS
-    slivers = {at for at, (_, start, end) in enumerate(boxes) if end - start < _SLIVER_PIXELS * pixel}
-    darker = _every_second(boxes, slivers, pixel)
-    plain, dark = (_faded(colour, dim) for colour in (fill, theme.blend(fill, "#000000", 0.4)))
+    lengths = [(end - start) / pixel for _, start, end in boxes]
+    slivers = {at for at, length in enumerate(lengths) if length < _SLIVER_PIXELS}
+    plain = slivers - _every_second(boxes, slivers, pixel)
+    colour = theme.fade(fill, 0.25) if dim else fill
     outline = theme.fade(theme.INK, 0.25 if dim else 0.6)
 
-    fills = [dark if at in darker else plain for at in range(len(boxes))]
-    edges = [own if at in slivers else outline for at, own in enumerate(fills)]
-    widths = [int(keep_visible) if at in slivers else 0.6 for at in range(len(boxes))]
-    return {"color": _shared(fills), "line": {"color": _shared(edges), "width": _shared(widths)}}
+    edges = [colour if at in plain else outline for at in range(len(boxes))]
+    widths = [
+        int(keep_visible) if at in plain else round(min(_OUTLINE_PIXELS, length / 2), 2)
+        for at, length in enumerate(lengths)
+    ]
+    return {"color": colour, "line": {"color": _shared(edges), "width": _shared(widths)}}
 
 
 def _every_second(boxes: Sequence[Box], slivers: set[int], pixel: float) -> set[int]:
@@ -42,10 +47,6 @@ def _every_second(boxes: Sequence[Box], slivers: set[int], pixel: float) -> set[
         if row == next_row and start - end < pixel and before not in found:
             found.add(after)
     return found
-
-
-def _faded(colour: str, dim: bool) -> str:
-    return theme.fade(colour, 0.25) if dim else colour
 
 
 def _shared(values: list[Any]) -> Any:

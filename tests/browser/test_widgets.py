@@ -70,6 +70,36 @@ def test_a_live_chart_redraws_takes_clicks_and_its_run_stops(lab):
     lab.close_notebook()
 
 
+CROWDED = """
+import parlab
+from parlab.views.widgets import explore
+
+explore(lambda count: parlab.simulate(parlab.schedule("gpipe", 2, count)), count=[30, 31])
+"""
+
+
+def test_labels_that_do_not_fit_return_after_a_zoom_and_on_a_wider_page(lab):
+    page = run(lab, "crowded.ipynb", "import os; os.environ['PARLAB_WIDGETS'] = 'live'", cell=CROWDED)
+    plot, size = page.locator(".parlab-chart .nsewdrag").first, page.viewport_size
+    label = page.locator(".parlab-chart .bartext:visible", has_text="12")
+    expect(label).to_have_count(0)
+
+    plot.scroll_into_view_if_needed()
+    box = plot.bounding_box()
+    page.mouse.move(box["x"] + 5, box["y"] + 10)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] / 5, box["y"] + 10, steps=5)
+    page.mouse.up()
+    expect(label).to_have_count(4)  # a forward and a backward pass on each rank
+
+    page.locator(".parlab-explorer select").select_option("31")
+    expect(label).to_have_count(0)
+    page.set_viewport_size(size | {"width": 3000})
+    expect(label).to_have_count(4)
+    page.set_viewport_size(size)
+    lab.close_notebook()
+
+
 GATED = """
 import pathlib, time
 from parlab.views.widgets import explore

@@ -197,8 +197,9 @@ def test_bars_that_follow_each_other_stay_apart_however_thin(kind, name):
     edges = [(0, 1), (1, 2), (2, 3), (3, 4), (100, 101), (200, 600), (600, 1000)]
     marker = named(gantt(replace(LINE, bars=[Bar(0, *ends, kind, name) for ends in edges])), name).marker
     fill = theme.colour(name)
-    assert [shade == fill for shade in marker.color] == [True, False, True, False, True, True, True]
-    assert marker.line.width[-2:] == (0.6, 0.6) and fill not in marker.line.color[-2:]
+    assert marker.color == fill  # another shade would pass for another kind after a zoom
+    assert [edge != fill for edge in marker.line.color] == [False, True, False, True, False, True, True]
+    assert 0 < marker.line.width[1] < 0.6 and marker.line.width[-2:] == (0.6, 0.6)
 
 
 def test_computation_beside_passes_is_called_other():
