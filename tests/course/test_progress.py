@@ -113,6 +113,7 @@ def test_the_map_weighs_lessons_and_says_what_is_next(folder):
     [
         ("passmark = 80", "Did you mean pass_mark"),
         ("pass_mark = 0.8", "a percentage, such as 80"),
+        ('title = ""', "title='' should be filled in"),
         ('solutions = "no"', "true or false"),
         ("[lessons]\n99 = 1", "no lesson '99'"),
         ("[lessons]\n01 = -1", "a number above 0"),

@@ -39,7 +39,7 @@ class _Exam(Table):
 class _OneCourse(Table):
     """What is left out takes `Course`'s default."""
 
-    title: str | None = None
+    title: Annotated[str, Field(min_length=1)] | None = None  # a certificate names the course by it
     pass_mark: _Percent | None = None
     quiz_share: _Percent | None = None
     lessons: dict[str, _Weight] | None = None
