@@ -105,8 +105,8 @@ def roofline(dry: DryRun, rank: int | None = None) -> go.Figure:
         f"{quantity(arithmetic / total, '%')} of rank {rank}'s compute is limited by arithmetic",
         f"{dry.provenance} A dot is one module's kernels in one pass, and a larger dot takes longer. Operations with "
         f"almost no arithmetic lie far to the left and are not drawn: they take {quantity(moving / total, '%')}.",
-        x="arithmetic intensity (FLOPs for each byte of memory traffic)",
-        y="TFLOP/s",
+        x="arithmetic intensity (FLOPs for each byte of memory traffic, log scale)",
+        y="TFLOP/s (log scale)",
         height=240,
         xaxis={"type": "log", "dtick": 1, "tickformat": ",~r"},
         yaxis={"type": "log", "dtick": "D2", "tickformat": ",~r"},

@@ -126,7 +126,9 @@ def layouts_chart(found: Ranking) -> go.Figure:
         f"Modelled for {first.job.shape.name} on {first.cluster}. {_error('time', first)} "
         f"{_error('memory', first)} Point at a layout to name it."
     )
-    chart = theme.figure(title, subtitle, x="GB on the fullest GPU", y="seconds per step", height=320)
+    chart = theme.figure(
+        title, subtitle, x="GB on the fullest GPU (log scale)", y="seconds per step (log scale)", height=320
+    )
     groups = {
         "does not fit": (found.too_big, {"color": theme.fade(theme.GREY, 0.5)}),
         "with a pipeline": ([e for e in found.ranked if e.layout.pp > 1], {"color": theme.ORANGE}),

@@ -216,7 +216,7 @@ def chance_chart(pairs: int = 4, steps: int = 1) -> go.Figure:
         f"One swap in 10,000 hangs 8 ranks with a chance of {few:.1%}, and 1,024 ranks with {many:.1%}",
         f"A model, not a run: {duration} of {2 * pairs} collectives, in which each rank swaps "
         "each pair by its own chance. One queue per rank, no preemption. With preemption, no order hangs.",
-        x="ranks",
+        x="ranks (log scale)",
         y="chance of a deadlock",
         xaxis={"type": "log", "tickvals": ranks[::2], "tickformat": ","},
         yaxis={"tickformat": ".0%", "range": [-0.03, 1.03]},

@@ -27,7 +27,7 @@ def threshold_chart(trials: Sequence[EngineTiming]) -> go.Figure:
         "type": "log",
         "tickvals": ticks,
         "ticktext": [theme.duration(tick) for tick in ticks],
-        "title": {"text": "spin threshold"},
+        "title": {"text": "spin threshold (log scale)"},
     }
     chart = theme.figure(
         f"The {kind} threshold of {theme.duration(worst.engine.threshold)} took "

@@ -89,6 +89,12 @@ def test_charts_that_skip_validation_would_pass_it_unchanged():
         assert json.loads(checked.to_json()) == json.loads(chart.to_json()), name
 
 
+def test_a_logarithmic_axis_says_so():
+    axes = [axis for chart in drawn().values() for axis in (*chart.select_xaxes(), *chart.select_yaxes())]
+    titles = [axis.title.text for axis in axes if axis.type == "log"]
+    assert len(titles) > 4 and all(title.endswith("log scale)") for title in titles), titles
+
+
 def test_a_later_change_is_validated_and_stays_with_its_chart():
     chart = Figure.unchecked([{"type": "bar"}], theme.base_layout("Title", "", height=100))
     for part in chart.layout, chart.data[0]:
