@@ -205,12 +205,12 @@ def _layout(rows: Rows, panels: int) -> tuple[dict[str, Any], int]:
             "tickfont": {"size": 11},
         }
         | {"overlaying": "y", "side": "right", "tickmode": "array", "anchor": "x"},
-        "annotations": [
+    }
+    if len(rows.lines) > 1:
+        layout["annotations"] = [
             _heading(line.name, _caption(rows, line), y=rows.top(index), yref="y")
             for index, line in enumerate(rows.lines)
-            if len(rows.lines) > 1
-        ],
-    }
+        ]
     for number in range(panels):
         floor = _PANEL_PIXELS * (panels - 1 - number)
         domain = [floor / height, (floor + _PANEL_PIXELS - 40) / height]
@@ -227,7 +227,8 @@ def _panel(rows: Rows, panel: Panel, number: int, layout: dict[str, Any]) -> lis
     if panel.top:
         axis["range"] = [0, 1.05 * panel.top * factor]
     detail = f"in {unit}" if unit else ""
-    layout["annotations"].append(_heading(panel.title, detail, y=axis["domain"][1], yref="paper"))
+    heading = _heading(panel.title, detail, y=axis["domain"][1], yref="paper")
+    layout.setdefault("annotations", []).append(heading)
     when = f"%{{x:,.4~r}} {theme.text(rows.unit or 'time units')}"
     hover = f"<b>%{{fullData.name}}</b><br>At {when}, this is %{{y:,.3~r}} {theme.text(unit)}.<extra></extra>"
     traces = []

@@ -95,7 +95,8 @@ def _seen(rows: Rows, bar: Bar) -> float:
 def _boxes(rows: Rows, name: str, items: Items) -> PlotlyTrace:
     places = np.array([rows.place(line, bar) for line, bar in items])
     times = np.array([(bar.start, bar.end) for _, bar in items]) * rows.scale
-    where = {"base": times[:, 0], "x": times[:, 1] - times[:, 0], "y": places[:, 0], "width": places[:, 1]}
+    starts = times[:, 0].tolist()  # as plotly's validation would write them
+    where = {"base": starts, "x": times[:, 1] - times[:, 0], "y": places[:, 0], "width": places[:, 1]}
     hover = np.array([_sentences(rows, name, line, bar) for line, bar in items])
     return {
         "type": "bar",

@@ -72,6 +72,7 @@ _QUANTITY = re.compile(
     r"""\b(?i:rank|stage|step|block|microbatch)\ \d+          # "rank 3"
     | \d\ ×\ (?=\d)                                           # "8 × 32"
     | [\d⁰¹²³⁴-⁹]\ (?:[a-z]+illion\ |time\ )?(?=[A-Za-zµ])    # "20 µs", "1.5 billion tokens", "3 time units"
+      (?!(?:and|or|of|for|in|on|to|with)\b)                   # these are no units
     """,
     re.VERBOSE,
 )
