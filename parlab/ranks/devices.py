@@ -56,7 +56,7 @@ class Devices:
             where = "on the CPU"
         if self.reason:
             where += f" ({self.reason})"
-        over = transport if transport in ("gloo", "nccl") else f"the {transport} transport"
+        over = f"the {transport} transport" if transport in ("preemptive", "ordered") else transport
         return f"{counted(self.ranks, 'rank')} {where}, over {over}"
 
     def lease(self, gpu: str) -> bool:
