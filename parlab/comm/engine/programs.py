@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise, zip_longest
 from typing import NamedTuple
 
-CHUNK_BYTES = 1 << 18
+CHUNK_BYTES = 1 << 19
 
 
 class Primitive(NamedTuple):
