@@ -1,8 +1,8 @@
 """A whole AdamW step under each data strategy, beside PyTorch's DDP and FSDP2 on stock gloo."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
+from itertools import product
 from statistics import geometric_mean, median
 
 import torch
@@ -29,6 +29,10 @@ PEER = {
     "FSDP": "FSDP2",
 }
 TARGETS = {"DataParallel": 1.2, "FSDP": 1.5}
+ALONE = "no communication"  # each rank trains by itself, which no data-parallel runner can beat
+
+Entry = tuple[str, str]  # a runner and its transport
+Times = dict[Entry, list[float]]
 
 
 def stepper(
@@ -45,6 +49,8 @@ def stepper(
     inputs, targets = torch.randint(256, (2, 2, length)).to(device)
     if name in OURS:
         optimizer = OURS[name](model, group).optimizer(torch.optim.AdamW)
+    elif name == ALONE:
+        optimizer = torch.optim.AdamW(model.parameters())
     elif name.startswith("DDP"):
         forward = DistributedDataParallel(model, process_group=group)
         sharded = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW, process_group=group)
@@ -66,43 +72,52 @@ def stepper(
     return step
 
 
-def race(width: int, layers: int, rounds: int) -> dict[tuple[str, str], list[float]]:
+def race(width: int, layers: int, rounds: int) -> Times:
     """Seconds a step. The runners take turns, so that drift in the machine hits them all."""
     groups = {"gloo": stock_group(), "default": None}
     entries = [(name, "gloo") for name in [*OURS, *PEER.values()]] + [(name, "default") for name in TARGETS]
     steps = {(name, on): stepper(name, groups[on], width, layers) for name, on in entries}
     losses = [[step(), step()][1] for step in steps.values()]
     assert max(losses) - min(losses) < 1e-3, "the runners are not doing the same work"
+    steps[ALONE, "none"] = stepper(ALONE, None, width, layers)
+    steps[ALONE, "none"]()
     times = [[seconds(step) for step in steps.values()] for _ in range(rounds)]
     return dict(zip(steps, map(list, zip(*times, strict=True)), strict=True))
+
+
+def speedups(times: Times, ours: Entry, peer: str) -> list[float]:
+    return [theirs / own for theirs, own in zip(times[peer, "gloo"], times[ours], strict=True)]
+
+
+def mean_speedups(shapes: list[Times], ours: Entry, peer: str) -> list[float]:
+    ratios = [speedups(times, ours, peer) for times in shapes]
+    return [geometric_mean(one_round) for one_round in zip(*ratios, strict=False)]
 
 
 def measure() -> list[Row]:
     rows = []
     for ranks in 2, 4:
-        by_default: dict[str, list[list[float]]] = {name: [] for name in TARGETS}
-        for shape, sizes in SHAPES.items():
-            run = parlab.run(race, *sizes, ranks=ranks, device="cpu", quiet=True)
-            for (name, on), times in run.results[0].items():
-                if name in OURS:
-                    peers = run.results[0][PEER[name], "gloo"]
-                    ratios = [theirs / ours for theirs, ours in zip(peers, times, strict=True)]
-                    if on == "gloo":
-                        what = f"{name} step against {PEER[name]}, {ranks} ranks, {shape}"
-                        rows.append(Row(what, ratios, at_least=1, note="both on stock gloo"))
-                        if name.startswith("ZeRO"):
-                            ddp = run.results[0]["DDP", "gloo"]
-                            over = median(theirs / ours for theirs, ours in zip(ddp, times, strict=True))
-                            rows[-1] = replace(
-                                rows[-1], note=f"both on stock gloo; {over:.2f} against plain DDP"
-                            )
-                    else:
-                        by_default[name].append(ratios)
-        for name, ratios in by_default.items():
-            means = [geometric_mean(pair) for pair in zip(*ratios, strict=False)]
+        runs = {
+            shape: parlab.run(race, *sizes, ranks=ranks, device="cpu", quiet=True)
+            for shape, sizes in SHAPES.items()
+        }
+        for (shape, run), name in product(runs.items(), OURS):
+            times, note = run.results[0], "both on stock gloo"
+            if name.startswith("ZeRO"):
+                note += f"; {median(speedups(times, (name, 'gloo'), 'DDP')):.2f} against plain DDP"
+            what = f"{name} step against {PEER[name]}, {ranks} ranks, {shape}"
+            rows.append(Row(what, speedups(times, (name, "gloo"), PEER[name]), at_least=1, note=note))
+        both = [run.results[0] for run in runs.values()]
+        for name, target in TARGETS.items():
             what = f"{name} step with parlab's defaults against {PEER[name]}, {ranks} ranks"
             note = f"geometric mean of both widths; {run.trace.transport} against stock gloo"
-            rows.append(Row(what, means, at_least=TARGETS[name], note=note))
+            rows.append(
+                Row(what, mean_speedups(both, (name, "default"), PEER[name]), at_least=target, note=note)
+            )
+        what = f"A step with {ALONE} against DDP, {ranks} ranks"
+        rows.append(
+            Row(what, mean_speedups(both, (ALONE, "none"), "DDP"), note="geometric mean of both widths")
+        )
     return rows
 
 

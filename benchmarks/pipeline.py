@@ -3,6 +3,7 @@
 import copy
 import time
 from functools import partial
+from itertools import product
 from statistics import geometric_mean, median
 
 import torch
@@ -81,7 +82,7 @@ def split_over_whole() -> list[float]:
 def measure() -> list[Row]:
     ratios = parlab.run(split_over_whole, ranks=1, device="cpu", quiet=True).results[0]
     rows = [Row("Split backward, I + W, over the whole backward", ratios, at_most=1.2)]
-    for ranks, name in (2, "1f1b"), (4, "1f1b"), (4, "gpipe"), (4, "interleaved"), (4, "zb-v"):
+    for name, ranks in product(PEERS, (2, 4)):
         widths = [
             parlab.run(race, name, width, ranks=ranks, device="cpu", quiet=True).results[0]
             for width in WIDTHS
