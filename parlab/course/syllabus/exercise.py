@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -40,7 +41,11 @@ class _Constants(Table):
 
 def read_exercise(path: Path) -> Exercise:
     """Read a check's constants without running it, so that listing a course imports nothing."""
-    source = read_text(path)
+    return _parsed(read_text(path), path)
+
+
+@lru_cache(maxsize=256)  # every quiz and every check loads the course again
+def _parsed(source: str, path: Path) -> Exercise:
     try:
         table = {
             target.id: ast.literal_eval(node.value)
