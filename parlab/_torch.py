@@ -25,6 +25,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from parlab._bulk import in_bulk
+
 __all__ = ["c10d", "tree_leaves", "tree_map", "tree_map_only"]
 
 OLDEST, NEWEST = (2, 10), (2, 14)
@@ -174,9 +176,14 @@ def has_compiler() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def import_compiler() -> None:
+    """The first optimizer of a process would import this, and the cycle collector would add half to the time."""
+    with in_bulk():
+        import_module("torch._dynamo")
+
+
 def import_what_optimizers_need() -> None:
-    """The first optimizer of a process would import this, which takes seconds."""
-    import_module("torch._dynamo")
+    import_compiler()
     with torch.autograd.profiler.record_function("first"):  # as each step does, whose first use imports more
         pass
 

@@ -217,7 +217,7 @@ def _guarded(probe: Callable[..., Any], answer: Any, args: Any, seconds: float, 
         raise NotImplementedError
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float32)
-    torch.manual_seed(torch.distributed.get_rank())
+    torch.default_generator.manual_seed(torch.distributed.get_rank())
     limit_memory(memory)
     signal.signal(signal.SIGVTALRM, stop)
     signal.setitimer(signal.ITIMER_VIRTUAL, seconds)

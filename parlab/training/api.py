@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+import traceback
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -158,9 +158,9 @@ def _with_result(error: Exception, done: Trained) -> Exception:
 
 
 def _tell(done: Trained, quiet: bool) -> None:
-    caller = inspect.stack(0)[2]
+    caller = traceback.extract_stack(limit=3)[0]
     for note in done.notes:
         if note in done.warnings:  # `warn` would show it only the first time that a cell is run
-            warnings.warn_explicit(note, RuntimeWarning, caller.filename, caller.lineno)
+            warnings.warn_explicit(note, RuntimeWarning, caller.filename, caller.lineno or 0)
         elif not quiet:
             print(note)

@@ -36,6 +36,7 @@ class OptimizerRecipe:
         stand_ins = stand_ins_for(model)
         named = [*stand_ins.items(), *users_model.named_parameters()]
         names = {id(parameter): name for name, parameter in named}
+        _torch.import_compiler()
         with torch.random.fork_rng(devices=[]):
             made = make(list(stand_ins.values()))
         members = [group["params"] for group in getattr(made, "param_groups", ())]

@@ -43,6 +43,7 @@ def train_alone(
     Experts' balancing and capacity depend on which tokens are routed together. For a model with experts,
     give a layout as `pieces_of`: its pieces of each batch are then taken one after another.
     """
+    _torch.import_compiler()
     with few_threads(load_settings().threads):
         trained: Any = copy_with_hooks(model)
         stepper = (optimizer or torch.optim.AdamW)(list(trained.parameters()))

@@ -49,6 +49,13 @@ def plain_pytorch() -> Iterator[None]:
         yield
 
 
+def _seed(seed: int, device: torch.device) -> None:
+    if device.type == "cpu":
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)  # slower, as it saves a traceback for each kind of device that is not in use
+
+
 class Trainer:
     """One rank's part of a job. Call `train` for each chunk of batches, and then `finish`.
 
@@ -133,7 +140,7 @@ class Trainer:
         # Dropout must differ between data and context ranks, and agree between tensor ranks. Seeding each step
         # afresh also lets a resumed run repeat an unbroken one.
         place = self.mesh.for_weights.index("data"), self.mesh.index("pp")
-        torch.manual_seed(hash((job.seed, self.step, *place)))
+        _seed(hash((job.seed, self.step, *place)), self.device)
         if job.lr_schedule:
             optimizers.set_rates(self.optimizer, self._base_rates, job.lr_schedule(self.step))
         batch, pieces = self.share_out(batch)
