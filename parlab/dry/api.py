@@ -86,6 +86,7 @@ def dry_train(
     `batch` is one global batch. It and the model may be on the meta device. The other arguments are `train`'s.
     """
     from parlab.dry import inputs  # which loads torch
+    from parlab.training.libraries import preload_libraries_of
 
     _check_cluster(cluster)
     if not isinstance(layout, Layout):
@@ -106,6 +107,7 @@ def dry_train(
         list(range(cluster.gpus)) if is_small else layout.group("pp", first)
     )
     room = _room(cluster, layout)
+    preload_libraries_of(model)
     reports = _launch(
         _train, (model, batch, samples, layout, options), cluster, running, room, False, timeout
     )

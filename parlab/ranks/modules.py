@@ -19,6 +19,12 @@ _INSTALLED = (
 _installed_names: set[str] = set()  # there are thousands, and every call on ranks would look at each again
 
 
+def is_installed(name: str) -> bool:
+    """Whether this module has been imported from an installed package, which nobody edits."""
+    path = getattr(sys.modules.get(name), "__file__", None)
+    return isinstance(path, str) and path.startswith(_INSTALLED)
+
+
 def _own_modules(names: set[str]) -> Iterator[tuple[ModuleType, int]]:
     """Of these modules, those that are not installed, each with its file's time of change."""
     for name in names - _installed_names:

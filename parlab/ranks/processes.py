@@ -22,8 +22,8 @@ from parlab.ranks.leases import own_leases
 from parlab.ranks.messages import GpuChecked, LaunchOpened, LaunchRequest, Machine, RankOrder, RanksStarted
 from parlab.ranks.settings import Settings, load_settings
 
-# What a host has read for good by the time it has imported torch.
-_FIXED_AT_IMPORT = ("CUDA_VISIBLE_DEVICES", "TMPDIR")
+# How the names start of the variables that a host reads for good, as it imports torch or Hugging Face's libraries.
+_FIXED_AT_IMPORT = ("CUDA_VISIBLE_DEVICES", "TMPDIR", "HF_", "TRANSFORMERS_")
 
 
 class HostClient:
@@ -67,7 +67,7 @@ _preloaded: set[str] = set()
 
 
 def preload(module: str) -> None:
-    """Have the host import one of parlab's modules, so that the ranks of later launches need not each do so."""
+    """Have the host import a module, so that the ranks of later launches need not each do so."""
     _preloaded.add(module)
 
 
@@ -85,11 +85,23 @@ def _end_unused_host() -> None:
         _host.end_if_unused()
 
 
+def _last_edit(folder: str) -> int:
+    """When the Python source in a folder last changed. Every launch asks, and `rglob` takes three times as long."""
+    times = [0]
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.endswith(".py"):
+                times.append(entry.stat().st_mtime_ns)
+            elif entry.name != "__pycache__" and entry.is_dir():
+                times.append(_last_edit(entry.path))
+    return max(times)
+
+
 def _current_host(settings: Settings, fresh: bool = False) -> HostClient:
     """The running host, or a new one if it has gone or has imported what is now out of date."""
     global _host
-    edited = max(path.stat().st_mtime_ns for path in Path(__file__).parents[1].rglob("*.py"))
-    environment = [os.environ.get(name) for name in _FIXED_AT_IMPORT]
+    edited = _last_edit(str(Path(__file__).parents[1]))
+    environment = {name: os.environ[name] for name in os.environ if name.startswith(_FIXED_AT_IMPORT)}
     key = (os.getpid(), edited, environment, settings.start, settings.spares, settings.idle_seconds)
     with _lock:
         if fresh or not _host or not _host.suits(key):

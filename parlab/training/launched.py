@@ -16,6 +16,7 @@ from parlab.timeline import Trace
 from parlab.training.batches import Batch
 from parlab.training.first_step import FirstStepPart
 from parlab.training.job import Job
+from parlab.training.libraries import preload_libraries_of
 from parlab.training.result import RankResult, Trained, combine
 from parlab.training.stream import BatchStream
 from parlab.training.trainer import OnStep, Report, Trainer
@@ -28,6 +29,7 @@ def launch(
     job: Job, stream: BatchStream, on_step: OnStep | None, timeout: float | None, **placement: Any
 ) -> Trained:
     ranks.preload(__name__)
+    preload_libraries_of(job.model)
     step_sums = _StepSums(job.layout.ranks, on_step)
     with closing(Session(job.layout.ranks, **placement)) as session:
         time_left = _Countdown(timeout)

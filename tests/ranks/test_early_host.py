@@ -38,18 +38,12 @@ def ends(pid):
 
 
 @pytest.fixture
-def start_early(monkeypatch):
-    """Starts hosts apart from the one that the other tests share."""
-    monkeypatch.setattr(processes, "_host", None)
-
+def start_early(own_host):
     def start():
         processes.start_host_early()
         return processes._host
 
-    yield start
-    if processes._host:
-        processes._host.end_if_unused()
-        processes._host.control.close()
+    return start
 
 
 def test_a_script_that_imports_parlab_starts_no_process():
@@ -81,6 +75,22 @@ def test_a_variable_set_before_the_first_launch_replaces_the_host(start_early, m
     second = start_early()
     assert second is not first and psutil.Process(second.process.pid).environ()[name] == value
     assert ends(first.process.pid)
+
+
+def test_hugging_faces_variables_matter_after_the_first_launch_too(start_early, monkeypatch, tmp_path):
+    first = start_early().key
+    monkeypatch.setenv("ANY_OTHER", "1")
+    assert start_early().key == first
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    assert start_early().key != first
+
+
+def test_the_last_edit_is_that_of_any_python_file_below(tmp_path):
+    (tmp_path / "inner").mkdir()
+    for name, changed in [("top.py", 2), ("inner/deep.py", 3), ("inner/notes.txt", 4)]:
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (changed, changed))
+    assert processes._last_edit(str(tmp_path)) == 3 * 10**9
 
 
 def test_the_first_launch_uses_the_early_host_whose_ranks_collect_garbage(start_early, monkeypatch):

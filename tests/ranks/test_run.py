@@ -178,7 +178,7 @@ def test_a_callback_that_raises_stops_the_run():
 
 
 @pytest.mark.slow
-def test_idle_ranks_and_then_their_host_give_up(monkeypatch, capsys):
+def test_idle_ranks_and_then_their_host_give_up(own_host, monkeypatch, capsys):
     monkeypatch.setenv("PARLAB_IDLE_SECONDS", "1")
     with parlab.Ranks(1, device="cpu") as ranks:
         rank, host = ranks.run(lambda: (os.getpid(), os.getppid())).results[0]

@@ -1,11 +1,14 @@
 """A Llama from transformers, unmodified, trains as it does in one process."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import parlab
 from parlab import Layout
+from parlab.gpu import cuda
 from tests.oracle import Case, assert_equal_to_one_process, assert_same, awkward, sgd, tokens
 
 transformers = pytest.importorskip("transformers")
@@ -49,3 +52,15 @@ def test_train_takes_a_llama(device):
     done = parlab.train(case.model, case.batches, case.layout, next_token, sgd, device=device, quiet=True)
     assert_same(done, case.alone())
     assert not torch.equal(done.state_dict["lm_head.weight"], case.model.lm_head.weight)
+
+
+def loaded_by_host():
+    return "transformers.models.gpt2.modeling_gpt2" in sys.modules
+
+
+@pytest.mark.skipif(cuda.count() > 0 or sys.platform != "linux", reason="the host must fork, and see no GPU")
+def test_the_host_imports_a_trained_models_code():
+    config = transformers.GPT2Config(vocab_size=13, n_embd=8, n_layer=1, n_head=2)
+    ids = torch.randint(13, (2, 5))
+    parlab.train(transformers.GPT2LMHeadModel(config), [{"input_ids": ids, "labels": ids}], Layout(dp=2))
+    assert parlab.run(loaded_by_host, ranks=1).results == [True]
