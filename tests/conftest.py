@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -5,7 +6,7 @@ import cloudpickle
 import pytest
 
 from parlab import ranks
-from parlab.ranks import settings
+from parlab.ranks import processes, settings
 
 
 def pytest_configure(config):
@@ -13,6 +14,12 @@ def pytest_configure(config):
     # Those marked gpu set no variable, since reading one needs pydantic, which their machine may lack.
     if config.option.markexpr != "gpu":
         os.environ.setdefault("PARLAB_DEVICE", "cpu")
+    # With torch loaded, the usual threshold makes the collector a tenth of this process's work.
+    gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the modules and the tests last until the end
 
 
 @pytest.fixture(autouse=True)
@@ -22,11 +29,12 @@ def gpus_for_those_that_ask(request, monkeypatch):
         monkeypatch.setattr(settings, "DEFAULTS", settings.Settings(gpu_wait=240))  # for the other worker
 
 
-@pytest.fixture(autouse=True)
-def hugging_face_imported_once(request):
-    """Each rank would take seconds to import it. With a GPU, the host must not risk starting CUDA."""
-    module = getattr(request, "module", None)
-    if hasattr(module, "transformers"):
+@pytest.fixture(autouse=True, scope="module")
+def libraries_imported_once(request):
+    """The host imports them for every rank. With a GPU, it must not risk starting CUDA."""
+    processes._preloaded.clear()  # a new host need not import what earlier tests asked for
+    ranks.preload("pytest")  # which a test's function needs for its asserts
+    if hasattr(request.module, "transformers"):
         from parlab.gpu import cuda
 
         if not cuda.count():

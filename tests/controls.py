@@ -7,10 +7,16 @@ from collections import defaultdict
 from itertools import groupby
 from pathlib import Path
 
+import nbval.kernel
 from nbformat.v4 import new_code_cell
 from nbval.plugin import IPyNbCell
 
 IN_KERNEL = Path(__file__).with_name("controls_in_kernel.py")
+
+
+def pytest_configure():
+    # nbval pretty-prints each of the kernel's messages, charts included, for a debug log that is off.
+    nbval.kernel.pformat = lambda message: message
 
 
 def pytest_collection_modifyitems(items):

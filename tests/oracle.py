@@ -91,6 +91,7 @@ def train_each(jobs, meta):
 
 def train_cases(cases, transport="auto", meta=False, device="cpu"):
     """A result for each case. Its trace is that of the whole launch."""
+    parlab.ranks.preload(__name__)
     jobs, done = [case.job() for case in cases], {}
     for ranks in sorted({job.layout.ranks for job in jobs}):
         chosen = {at: job for at, job in enumerate(jobs) if job.layout.ranks == ranks}
