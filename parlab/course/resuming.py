@@ -13,6 +13,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 
 from parlab._files import write_atomically
 from parlab.course import copying, material, store
+from parlab.course.exams import results
 from parlab.course.overview import Progress
 from parlab.course.syllabus import Course, load_course
 
@@ -68,8 +69,23 @@ def _words(folder: Path, progress: Progress, lesson: str | None) -> str:
         ]
         where = f"You left off in **{lesson} {progress.course.name_of(lesson)}**."
         lines.append(f"{where} Go on with {' or '.join(links)}." if links else where)
+    lines += _unfinished_exams(progress.course)
     if newer := copying.updates(folder):
-        lines.append("These notebooks hold your work, so they were kept. Each link opens the newer version:")
+        lines.append("These notebooks hold your work, so they were kept:")
         paths = {name: quote(path.relative_to(folder).as_posix()) for name, path in sorted(newer.items())}
-        lines.append(", ".join(f"[`{name}`]({to})" for name, to in paths.items()))
+        # JupyterLab does not colour a link whose text is code.
+        lines.append("\n".join(f"- `{name}` has a [newer version]({to})." for name, to in paths.items()))
     return "\n\n".join(lines)
+
+
+def _unfinished_exams(shown: Course) -> list[str]:
+    """A sentence for each, in either course, since the map shows only one."""
+    exams, lines = store.load()["exams"], []
+    for course in (shown, shown.other) if exams else ():
+        attempts = list(results.attempts_at(course, exams).values())
+        if attempts and not results.is_finished(latest := attempts[-1]):
+            lines.append(
+                f"**You have an unfinished exam** in the {course.track} course, with {len(latest['answers'])} of "
+                f"{len(latest['paper'])} questions answered. To go on, run `{results.call_for(course)}`."
+            )
+    return lines

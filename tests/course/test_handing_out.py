@@ -42,7 +42,7 @@ def test_a_second_hand_out_changes_the_rules_and_keeps_the_work(instructor, fold
     assert "mine" in (folder / NOTEBOOK).read_text() and load_course().pass_mark == 90
     assert [path.name for path in folder.glob("exercises/*/*.py")] == ["double.py"]
     assert [path.read_text() for path in folder.glob("*.toml.yours-*")] == ["pass_mark = 2"]
-    assert "updates/exercises/20_arithmetic." in opened(folder)[0].source
+    assert "[newer version](updates/exercises/20_arithmetic." in opened(folder)[0].source
 
 
 def opened(folder):
@@ -68,6 +68,21 @@ def test_the_map_follows_a_learner_into_the_advanced_course(folder):
     store.note_lesson("13")
     where, shown = opened(folder)
     assert "13_long_context.ipynb" in where.source and 'course="advanced"' in shown.source
+
+
+def test_the_map_names_an_unfinished_exam_even_of_the_other_course(folder):
+    copying.refresh(folder, material.ROOT)
+    exam = parlab.exam()
+    exam.start()
+    exam.answer(1, "a" if exam.asked[0].options else 7)
+    store.note_lesson("13")
+    where, shown = opened(folder)
+    assert 'course="advanced"' in shown.source
+    assert (
+        "in the core course, with 1 of 25 questions answered. To go on, run `parlab.exam()`" in where.source
+    )
+    exam.finish()
+    assert "exam" not in opened(folder)[0].source
 
 
 def test_progress_with_no_dates_goes_on_at_its_last_lesson(instructor, folder, cli):
