@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,7 +53,8 @@ def shares_chart(line: Timeline) -> go.Figure:
     shares = np.array([_shares(row) for row in _rows(line)])
     compute, exposed, idle = shares.mean(axis=0)
     finding = f"{compute:.1%} compute, {exposed:.1%} exposed communication and copies, {idle:.1%} idle"
-    chart = _chart(line, f"{line.name}: {finding}" if line.name else finding, idle=_not_computing)
+    title = f"{line.name}: {finding}" if line.name else finding
+    chart = _chart(line, title, idle=partial(_not_computing, line))
     _label_rows(chart, [f" {share:.0%} idle" for share in shares[:, 2]])
     return chart
 
@@ -148,18 +150,24 @@ def _running_nothing(line: Timeline) -> Iterator[tuple[int, float, float, str]]:
             yield rank, start, end, ""
 
 
-def _not_computing(line: Timeline) -> Iterator[tuple[int, float, float, str]]:
-    """Time outside a rank's own recording is unknown, and stays blank."""
-    for rank, row in enumerate(_rows(line)):
-        times = _times(row)
-        idle = spans.gaps(times)
+def _not_computing(recorded: Timeline, drawn: Timeline) -> Iterator[tuple[int, float, float, str]]:
+    """Time outside a rank's own recording is unknown, and stays blank.
+
+    The recording's first and last work may be too brief to be drawn, so its ends are taken from `recorded`.
+    """
+    for rank, (whole, row) in enumerate(zip(_rows(recorded), _rows(drawn), strict=True)):
+        if not whole:
+            continue
+        first, last = _times(whole).min(), _times(whole).max()
+        ends = [(first, first), (last, last)]
+        everything = np.vstack([_times(row), ends])
+        idle = spans.gaps(everything)
         for start, end in idle.tolist():
             yield rank, start, end, ""
-        if row:
-            compute = _times([bar for bar in row if bar.kind != COMMUNICATION])
-            ends = [(times.min(), times.min()), (times.max(), times.max())]
-            for start, end in spans.gaps(np.vstack([compute, idle, ends])).tolist():
-                yield rank, start, end, EXPOSED
+        compute = _times([bar for bar in row if bar.kind != COMMUNICATION])
+        edges = [(everything.min(), everything.min()), (everything.max(), everything.max())]
+        for start, end in spans.gaps(np.vstack([compute, idle, edges])).tolist():
+            yield rank, start, end, EXPOSED
 
 
 def _label_rows(chart: go.Figure, labels: list[str]) -> None:

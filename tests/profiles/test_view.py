@@ -32,6 +32,15 @@ def test_gathered_kernels_keep_their_total_time(tmp_path):
     assert len(compute.x) < 200 and sum(compute.x) == pytest.approx(27, rel=0.01)
 
 
+def test_idle_time_is_drawn_beside_work_that_is_too_brief_to_draw(tmp_path):
+    events = [kernel("add", 30_000 + 10 * n, 30_000 + 10 * n + 3) for n in range(3000)]
+    events += [kernel("add", 0, 1), kernel("add", 89_999, 90_000)]
+    _, chart = pictures(load_profile(write(tmp_path / "a.json", events)))
+    [idle] = chart.select_traces({"name": "idle"})
+    assert chart.layout.yaxis2.ticktext == (" 90% idle",)
+    assert sum(idle.x) == pytest.approx(0.9 * 90, rel=0.01)
+
+
 def test_names_stay_text(tmp_path):
     name = "x<img src=x onerror=alert(1)></script>\x1b[2J"
     events = [host(f"ProfilerStep#{name}", 0, 1000), *step(), kernel(name, 0, 800, name, "gpu_memcpy")]
