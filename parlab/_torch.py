@@ -193,6 +193,12 @@ def keep_compiler_out_of(package: str) -> None:
     import_module("torch._dynamo.trace_rules").add(package)
 
 
+def forget_compilers_rules() -> None:
+    """`init_process_group` does this too. In a forked rank, freeing them would copy hundreds of shared pages."""
+    if clear := getattr(import_module("torch._dynamo.trace_rules"), "clear_lru_cache", None):
+        clear()
+
+
 # Hooks and parametrizations
 
 

@@ -231,6 +231,7 @@ def _preload() -> None:
     _torch.keep_compiler_out_of("parlab.comm")
     for name in PRELOAD:
         _import_for_forks(name)
+    _torch.forget_compilers_rules()
 
 
 def _import_for_forks(name: str) -> None:

@@ -74,8 +74,7 @@ def _take_over_process(order: RankOrder, out: int, err: int) -> None:
     faulthandler.enable(stack)
     faulthandler.register(signal.SIGUSR1, stack)
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.clear()
-    os.environ.update(
+    environment = dict(
         order.environment,
         RANK=str(order.rank),
         LOCAL_RANK=order.device.partition(":")[2] or str(order.rank),
@@ -88,11 +87,19 @@ def _take_over_process(order: RankOrder, out: int, err: int) -> None:
         NCCL_SOCKET_IFNAME=loopback,
         OMP_NUM_THREADS=str(order.threads),
     )
+    _set_environment(environment)
     torch.set_num_threads(order.threads)
     torch.set_default_dtype(getattr(torch, order.dtype))
     torch.default_generator.seed()  # forked ranks would all draw the same numbers
     numpy.random.seed()
     explain_breakpoints()
+
+
+def _set_environment(wanted: dict[str, str]) -> None:
+    """Changes only what differs from the host's, since each change copies pages that the ranks share."""
+    for name in os.environ.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update({name: value for name, value in wanted.items() if os.environ.get(name) != value})
 
 
 def _leave(folder: Path) -> None:

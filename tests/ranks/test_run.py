@@ -112,6 +112,15 @@ def test_a_large_result(nbytes):
     assert len(repr(result)) < 100
 
 
+def test_ranks_get_the_callers_environment_as_it_is_now(monkeypatch):
+    run(dist.get_rank)  # the host keeps the environment that it started with
+    monkeypatch.delenv("PATH")
+    monkeypatch.setenv("HOME", "/changed")
+    monkeypatch.setenv("NEW_VARIABLE", "new")
+    seen = run(lambda: [os.environ.get(name) for name in ("PATH", "HOME", "NEW_VARIABLE")])
+    assert seen.results == [[None, "/changed", "new"]] * 2
+
+
 def test_the_host_imports_what_it_is_asked_to_preload(monkeypatch):
     monkeypatch.setattr(processes, "_preloaded", set())
     parlab.ranks.preload("parlab.no_such_module")  # which must not stop the launch
