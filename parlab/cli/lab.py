@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import sysconfig
 from importlib.resources import files
 from pathlib import Path
@@ -68,6 +69,10 @@ def command(folder: Path, copy_only: bool, course: tuple[str, ...], jupyter_opti
     ]
     if "--allow-root" not in jupyter_options:  # most containers have no other user
         options.append("--allow-root")
+    if os.name != "nt" and not sys.stdout.isatty() and "terminado_settings" not in " ".join(jupyter_options):
+        # Jupyter's terminals would then be login shells, which reset PATH on Debian.
+        shell = {"shell_command": [os.environ.get("SHELL") or "sh"]}
+        options.append(f"--ServerApp.terminado_settings={shell!r}")
     from jupyterlab.labapp import LabApp
 
     LabApp.launch_instance([*options, *jupyter_options])

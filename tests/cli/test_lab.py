@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 import zipfile
 
 import pytest
@@ -45,6 +46,14 @@ def test_the_command_opens_jupyter_lab_on_the_tour(installed, tmp_path):
         lab.page.goto(lab.url.replace("/lab?", "/?"))
         lab.page.get_by_role("heading", name="A tour").first.wait_for()
         assert lab.page.evaluate("jupyterapp.shell.currentWidget.context.path") == "notebooks/00_tour.ipynb"
+
+        # The lessons send a learner to a terminal for the certificate.
+        lab.command("terminal:create-new")
+        lab.page.locator(".xterm").click()
+        lab.page.keyboard.type(f"printenv PATH > {tmp_path}/part && mv {tmp_path}/part {tmp_path}/path\n")
+        while not (tmp_path / "path").exists():
+            lab.page.wait_for_timeout(100)
+        assert sysconfig.get_path("scripts") in (tmp_path / "path").read_text().strip().split(os.pathsep)
 
 
 @pytest.mark.browser
