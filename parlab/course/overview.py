@@ -89,7 +89,7 @@ class Progress:
         if self.passed:
             named = " --course advanced" if self.course.track == ADVANCED else ""
             lines.append(
-                f'You have passed. For your certificate, run `parlab certificate "Your Name"{named}`.'
+                f'You have passed. For your certificate, run `parlab certificate "Your Name"{named}` in a terminal.'
             )
             if self.course.track == CORE and self.course.other.known_lessons:
                 lines.append('The advanced course has its own map: `parlab.progress(course="advanced")`.')
