@@ -17,3 +17,13 @@ def in_bulk() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextmanager
+def lasting() -> Iterator[None]:
+    """For objects that stay, such as a large import's. After a mere pause, each generation would go through them."""
+    with in_bulk():
+        yield
+        if not gc.get_freeze_count():  # what the program has frozen must stay frozen
+            gc.freeze()
+            gc.unfreeze()  # which puts them straight into the oldest generation

@@ -25,7 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
-from parlab._bulk import in_bulk
+from parlab._bulk import lasting
 
 __all__ = ["c10d", "tree_leaves", "tree_map", "tree_map_only"]
 
@@ -178,8 +178,9 @@ def has_compiler() -> bool:
 
 def import_compiler() -> None:
     """The first optimizer of a process would import this, and the cycle collector would add half to the time."""
-    with in_bulk():
-        import_module("torch._dynamo")
+    if not has_compiler():
+        with lasting():
+            import_module("torch._dynamo")
 
 
 def import_what_optimizers_need() -> None:
