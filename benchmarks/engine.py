@@ -61,7 +61,7 @@ def collectives():
         }
         for name, (ours, peer, *tensors) in cases.items():
             ours, peer = functools.partial(ours, *tensors), functools.partial(peer, *tensors)
-            times[name, size] = in_turns(ours, lambda peer=peer: peer().wait(), rounds=3)
+            times[name, size] = in_turns(ours, lambda peer=peer: peer().wait(), rounds=7)
     return times
 
 
