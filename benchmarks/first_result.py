@@ -13,6 +13,7 @@ from benchmarks.harness import Row, print_table, seconds
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 LAUNCHES = re.compile(r"parlab\.(run|train)\(|%%ranks")
+STOCK = "PyTorch's own first optimizer, with no parlab"  # it imports torch's compiler, as the host must
 
 
 def cells_to_first_result(lesson: str) -> list[str]:
@@ -47,6 +48,7 @@ def measure(rounds: int = 7) -> list[Row]:
         "lesson 01, `%%ranks`": cells_to_first_result("01"),
         "lesson 02, `train`": cells_to_first_result("02"),
         "lesson 00 with torch imported before parlab": ["import torch", *tour],
+        STOCK: ["import torch", "torch.optim.SGD([torch.zeros(1)])"],
     }
     bare: list[float] = []
     times: dict[str, list[float]] = {name: [] for name in cases}
@@ -58,7 +60,7 @@ def measure(rounds: int = 7) -> list[Row]:
         Row(
             f"From the first import to the first result, over a bare `import torch`: {name}",
             [ours / peer for ours, peer in zip(times[name], bare, strict=True)],
-            at_most=1.6,
+            at_most=None if name == STOCK else 1.6,
             note=f"{median(times[name]):.1f} s against {median(bare):.1f} s",
         )
         for name in cases
