@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -67,6 +68,23 @@ def test_a_crash_is_named_and_not_the_peer_that_noticed_it():
         parlab.RankError, match=r"(?s)rank 1 crashed with a segmentation.*string_at\(0\)"
     ) as caught:
         parlab.run(work, ranks=2, transport="gloo")
+    assert (caught.value.rank, caught.value.cause) == (1, "SIGSEGV")
+
+
+def test_a_crash_is_the_cause_even_if_a_peer_meets_the_broken_link_first():
+    def work():
+        dist.barrier()
+        if dist.get_rank() == 1:  # a dying process's links close before anyone hears how it died
+            for link in psutil.Process().net_connections("tcp"):
+                if link.status == psutil.CONN_ESTABLISHED:
+                    socket.socket(fileno=os.dup(link.fd)).shutdown(socket.SHUT_RDWR)
+            time.sleep(0.5)
+            ctypes.string_at(0)
+        time.sleep(0.2)
+        dist.send(torch.ones(1), 1)
+
+    with pytest.raises(parlab.RankError) as caught:
+        parlab.run(work, ranks=2, device="cpu", transport="gloo")
     assert (caught.value.rank, caught.value.cause) == (1, "SIGSEGV")
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from parlab.comm.backend.stuck import StuckReporter
-from parlab.comm.backend.work import InterceptedWork, poll_until
+from parlab.comm.backend.work import InterceptedWork, poll_until, through_transport
 from parlab.comm.diagnosis.entries import Announcement
 from parlab.comm.diagnosis.journal import Journal
 from parlab.comm.diagnosis.matching import Matcher
@@ -44,7 +44,7 @@ class Interceptor:
         self._groups_made[name] += 1
         group = Group(f"{name}#{self._groups_made[name]}", tuple(ranks))
         with self.recorder.paused():
-            self.transport.open(group)
+            through_transport(self.transport.open, group)
         return group
 
     def close_group(self, group: Group) -> None:
@@ -129,9 +129,9 @@ class Interceptor:
                     with self.stuck.waiting_for(work):
                         poll_until(work.all_arrived)
             with self.stuck.waiting_for(works[0], START_PATIENCE):
-                handles = self.transport.start(transfers)
+                handles = through_transport(self.transport.start, transfers)
         else:
-            handles = self.transport.start(transfers)
+            handles = through_transport(self.transport.start, transfers)
         for work, handle in zip(works, handles, strict=True):
             work.handle = handle
 

@@ -21,6 +21,8 @@ from parlab.timeline.events import Key
 if TYPE_CHECKING:
     from parlab.comm.backend.interceptor import Interceptor
 
+DEATH_SECONDS = 2.0  # for the launcher to hear that a rank has died
+
 
 @_torch.with_private_names
 class InterceptedWork(dist.Work):
@@ -72,11 +74,7 @@ class InterceptedWork(dist.Work):
             if not self.handle:  # a receive from any rank gets one when its sender is known
                 poll_until(self.all_arrived)
             if self.handle:
-                try:
-                    self.handle.wait()
-                except RuntimeError:
-                    time.sleep(2)  # most likely a peer has died: let the launcher name that as the cause
-                    raise
+                through_transport(self.handle.wait)
             if not self.paired_by_transport:
                 poll_until(self.all_arrived)
             if self._finish:
@@ -152,6 +150,15 @@ class _Future(torch.futures.Future):
 
 def _under_this_label(callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return labels.applied(labels.current())(callback)
+
+
+def through_transport(function: Callable[..., Any], *args: Any) -> Any:
+    """Call the transport. If that fails, most likely a peer has died: let the launcher name that as the cause."""
+    try:
+        return function(*args)
+    except RuntimeError:
+        time.sleep(DEATH_SECONDS)
+        raise
 
 
 def poll_until(ready: Callable[[], bool], deadline: float = float("inf"), what: str = "") -> None:
