@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import os
@@ -39,16 +38,9 @@ def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
 
 def read_text(path: Path, most: int = MOST_BYTES) -> str:
     """UTF-8, UTF-16, UTF-32 or Windows-1252. Lines end in a newline."""
-    return _decode(read_bytes(path, most), path).replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decode(content: bytes, path: Path) -> str:
-    if 0 not in content:  # UTF-16 and UTF-32 have zeros, and could pass for UTF-8
-        with contextlib.suppress(UnicodeDecodeError):
-            return content.decode("utf-8-sig")  # nearly every file, so it is spared the search
-
     from charset_normalizer import from_bytes
 
+    content = read_bytes(path, most)
     encodings = ["utf_8"] if _is_mostly_utf8(content) else _ENCODINGS
     # No threshold: tables and code look like noise beside prose.
     text = from_bytes(content, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False).best()
@@ -58,7 +50,7 @@ def _decode(content: bytes, path: Path) -> str:
             f"{path} is not plain text at line {len(lines)}, column {len(lines[-1]) + 1}. "
             "Correct that character, and save the file as UTF-8."
         )
-    return str(text)
+    return str(text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _is_mostly_utf8(content: bytes) -> bool:
