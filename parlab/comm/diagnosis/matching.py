@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from parlab._words import listed
 from parlab.errors import MismatchError
 from parlab.timeline.events import POINT_TO_POINT, Call, Key
 
@@ -134,8 +135,9 @@ def describe(call: Call) -> str:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    *first, last = sorted(set(ranks))
-    return f"ranks {', '.join(map(str, first))} and {last}" if first else f"rank {last}"
+    distinct = sorted(set(ranks))
+    noun = "ranks" if len(distinct) > 1 else "rank"
+    return f"{noun} {listed(distinct)}"
 
 
 def table(rows: Iterable[tuple[int, str, str, str]]) -> list[str]:
